@@ -1,0 +1,1 @@
+"""Code generators and launchers, one package per kind of hardware."""

@@ -1,0 +1,35 @@
+"""The contract between the flush and a backend."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from npufuse.ir.kernel import Geometry, Kernel, Limits
+
+# Takes the address of each operand's first element and the value of each launch scalar, runs the kernel, and returns
+# how many launches that took.
+Launch = Callable[[Sequence[int], Sequence[float]], int]
+
+
+class BuildError(RuntimeError):
+    """A kernel cannot be had. The message names the cause, and the flush runs the recorded calls eagerly."""
+
+
+class Program(Protocol):
+    """A kernel that is built and loaded."""
+
+    compiled: bool  # False if the binary came from the disk cache.
+
+    def bind(self, geometry: Geometry) -> Launch:
+        """Does all the work that depends on sizes and strides, once per plan."""
+
+
+class Backend(Protocol):
+    name: str
+    limits: Limits
+    min_numel: int  # The default size below which an op is left to PyTorch.
+
+    def render(self, kernel: Kernel) -> str:
+        """The kernel's source text."""
+
+    def build(self, kernel: Kernel) -> Program:
+        """Compiles the kernel or finds it on disk, or raises `BuildError`. Several threads may call this at once."""

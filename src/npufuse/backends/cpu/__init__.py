@@ -1,0 +1,1 @@
+"""Vector C for x86-64 and aarch64 hosts."""

@@ -1,0 +1,1 @@
+"""The dispatch mode, its queue of pending calls, and the flush."""

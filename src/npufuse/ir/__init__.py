@@ -1,0 +1,1 @@
+"""The intermediate forms that ops, the scheduler and the backends share. Nothing here imports torch."""

@@ -1,0 +1,147 @@
+"""The size-free kernel: what the scheduler produces and a backend renders."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from npufuse.ir.prims import REDUCTIONS, DType
+
+
+class Instr(NamedTuple):
+    """One value of a straight-line program. `args` are the positions of earlier values.
+
+    Besides the entries of `PRIMS`, `prim` may be:
+
+    - `load`: the element of operand number `attr`
+    - `scalar`: launch scalar number `attr`, of a wide type other than bool
+    - `const`: the number whose `repr` is `attr` (text keeps -0.0 apart from 0.0, and NaN equal to itself), of a wide
+      type; a bool is 0 or 1
+    - `cast`: `args[0]` converted as torch does. One side is narrow and the other its wide type, or both are wide.
+    """
+
+    prim: str
+    dtype: DType
+    args: tuple[int, ...] = ()
+    attr: int | str = 0
+
+    @property
+    def number(self) -> float | int:
+        """The value of a `const`."""
+        return float(self.attr) if self.dtype.is_float else int(self.attr)
+
+    @property
+    def slot(self) -> int:
+        """The operand of a `load`, or the launch scalar of a `scalar`."""
+        return int(self.attr)
+
+
+class Step(IntEnum):
+    """What a kernel knows of a stride when it is compiled."""
+
+    ZERO = 0
+    UNIT = 1
+    ANY = 2
+
+
+class Operand(NamedTuple):
+    """A strided window on memory, with one step per kernel axis. One that is updated in place is loaded and stored."""
+
+    dtype: DType
+    steps: tuple[Step, ...]
+
+
+class Store(NamedTuple):
+    operand: int
+    value: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A loop nest with no sizes, strides, addresses or scalar values in it.
+
+    Axes run from outermost to innermost, and the last is the one to vectorise. `reduced` marks them in one of three
+    patterns, where each group has at least one axis unless it is in brackets:
+
+    - pointwise: kept
+    - row reduction: [kept], reduced
+    - column reduction: [kept], reduced, and one last kept axis
+
+    Every reduction in `body` combines over all the reduced axes, and later values may use its result, at every element.
+    A stored operand moves along every kept axis, and along either all reduced axes or none. Loads see memory as it was
+    before the launch: a stored operand overlaps no other operand, but it may itself be loaded.
+    """
+
+    reduced: tuple[bool, ...]
+    operands: tuple[Operand, ...]
+    scalars: tuple[DType, ...]
+    body: tuple[Instr, ...]
+    stores: tuple[Store, ...]
+    name: str = field(default="npufuse_kernel", compare=False)  # A C identifier made from the names of the fused ops.
+
+    @property
+    def rank(self) -> int:
+        return len(self.reduced)
+
+    @cached_property
+    def reduced_mask(self) -> int:
+        return _mask(self.reduced)
+
+    @cached_property
+    def spans(self) -> tuple[int, ...]:
+        """For each value, a bit mask of the axes along which it can vary."""
+        spans: list[int] = []
+        for instr in self.body:
+            span = _mask(self.operands[instr.slot].steps) if instr.prim == "load" else 0
+            for arg in instr.args:
+                span |= spans[arg]
+            spans.append((1 << self.rank) - 1 & ~self.reduced_mask if instr.prim in REDUCTIONS else span)
+        return tuple(spans)
+
+    @cached_property
+    def depths(self) -> tuple[int, ...]:
+        """For each value, how many passes over the reduced axes must end before it is known."""
+        depths: list[int] = []
+        for instr in self.body:
+            depths.append(max((depths[arg] for arg in instr.args), default=0) + (instr.prim in REDUCTIONS))
+        return tuple(depths)
+
+    def is_per_element(self, store: Store) -> bool:
+        """Whether a store writes at every point of the loop nest, rather than once for each reduced row."""
+        return all(self.operands[store.operand].steps)
+
+    def __str__(self) -> str:
+        lines = [f"kernel {self.name}({', '.join('reduced' if flag else 'kept' for flag in self.reduced)})"]
+        for index, (dtype, steps) in enumerate(self.operands):
+            lines.append(f"  operand {index}: {dtype}[{', '.join(step.name.lower() for step in steps)}]")
+        for index, instr in enumerate(self.body):
+            inputs = ", ".join(f"v{arg}" for arg in instr.args) or instr.attr
+            lines.append(f"  v{index}: {instr.dtype} = {instr.prim} {inputs}")
+        lines += [f"  store {operand}, v{value}" for operand, value in self.stores]
+        return "\n".join(lines)
+
+
+def _mask(flags: Iterable[int]) -> int:
+    return sum(1 << axis for axis, flag in enumerate(flags) if flag)
+
+
+class Geometry(NamedTuple):
+    """The sizes (each at least 1) and each operand's strides (in elements, never negative) for one use of a kernel."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one backend's kernels can hold. The gates and the scheduler stay within it."""
+
+    dtypes: frozenset[DType]
+    prims: Mapping[str, frozenset[DType]]  # The operand types in which each entry of `PRIMS` is available.
+    max_rank: int
+    max_loads: int  # Operands that are loaded.
+    max_stores: int
+    max_scalars: int
+    max_cost: int  # The sum of `prims.cost` over the body.
+    strided_lanes: bool  # Whether an operand's step along the last axis may be `ANY`.

@@ -1,0 +1,1 @@
+"""Turns a sequence of stages into as few kernels as a backend allows. Nothing here imports torch."""
