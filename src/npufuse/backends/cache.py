@@ -1,0 +1,229 @@
+"""The disk cache of built kernels: content-addressed, bounded, and private to its user.
+
+An entry is a binary and a file holding its checksum. Each is renamed into place whole, and a pair that disagrees is a
+miss. So there are no locks for a hung or killed process to hold: builders that race all succeed, and the last one wins.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import stat
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from npufuse.backends.base import BuildError
+from npufuse.version import __version__
+
+T = TypeVar("T")
+
+MAX_BYTES = 512 * 2**20
+STALE_SECONDS = 3600  # A temporary this old was left by a process that died.
+
+_CHECKSUM = ".sha256"
+_TEMPORARY = ".tmp"
+_OUR_NAME = re.compile(r"npufuse-[0-9a-f]{32}(\.\w+)*")
+
+_room: dict[Path, int] = {}  # Bytes that this process may add to a folder before it scans the folder again.
+_warned: dict[Path, object] = {}
+
+
+class Usage(NamedTuple):
+    entries: int
+    bytes: int
+
+
+def directory() -> Path:
+    """The cache folder that the environment names now. It may not exist yet."""
+    if chosen := os.environ.get("NPUFUSE_CACHE_DIR", "").strip():
+        return Path(os.path.expanduser(chosen)).absolute()
+    for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+        if os.path.isabs(base):
+            return Path(base, "npufuse")
+    return Path(tempfile.gettempdir(), f"npufuse-{os.geteuid()}")  # A container's user may have no home.
+
+
+def fetch(
+    source: str, fingerprint: str, suffix: str, build: Callable[[Path], None], load: Callable[[Path], T]
+) -> tuple[T, bool]:
+    """Returns the loaded binary for `source`, and whether it had to be built.
+
+    `build(path)` writes the binary, and may leave other files beside it. `load(path)` must not need the path after it
+    returns. Either reports failure by `OSError` or `BuildError`, and the caller sees `BuildError`.
+    """
+    key = hashlib.sha256(repr((__version__, fingerprint, source)).encode()).hexdigest()[:32]
+    entry = directory() / f"npufuse-{key}{suffix}"
+    with suppress(OSError, BuildError):
+        _require_private(entry.parent.stat())
+        if _is_intact(entry):
+            with suppress(OSError):  # A read-only cache still serves hits.
+                os.utime(entry)
+            return load(entry), False
+    try:
+        # Building outside the cache keeps a faulty folder from looking like a faulty compiler.
+        with tempfile.TemporaryDirectory(_TEMPORARY, f"{entry.name}.", ignore_cleanup_errors=True) as scratch:
+            binary = Path(scratch, entry.name)
+            build(binary)
+            return _publish_and_load(binary, entry, load), True
+    except OSError as error:
+        raise BuildError(
+            f"cannot build a kernel in the temporary directory ({error}); set TMPDIR to a writable folder with space"
+        ) from error
+
+
+def usage() -> Usage:
+    """How many kernels the cache holds, and the size of its files."""
+    files = {path: status for path, status in _our_files(directory()).items() if path.suffix != _TEMPORARY}
+    return Usage(sum(path.suffix != _CHECKSUM for path in files), sum(status.st_size for status in files.values()))
+
+
+def clear() -> None:
+    """Removes the cache's own files and no others. Raises `PermissionError` for a folder that is not private."""
+    folder = directory()
+    if folder.is_dir():
+        _require_private(folder.stat())
+        for path in _our_files(folder):
+            _remove(path)
+
+
+def _require_private(status: os.stat_result) -> None:
+    """Whoever can write to the cache can run code in this process."""
+    if status.st_uid != os.geteuid():
+        raise PermissionError("it belongs to another user")
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError("other users can write to it, which `chmod 700` would stop")
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
+
+
+def _checksum_path(entry: Path) -> Path:
+    return entry.with_name(entry.name + _CHECKSUM)
+
+
+def _is_intact(entry: Path) -> bool:
+    """Must come before the load: dlopen of a truncated library kills the process with SIGBUS."""
+    _require_private(entry.lstat())  # The folder may not always have been private.
+    return _checksum(entry.read_bytes()) == _checksum_path(entry).read_bytes()
+
+
+def _publish_and_load(binary: Path, entry: Path, load: Callable[[Path], T]) -> T:
+    """Prefers to load the cached copy, because the temporary directory is often mounted noexec."""
+    content = binary.read_bytes()
+    fault: Exception | None = None
+    try:
+        _publish(content, entry)
+    except OSError as error:
+        fault = error
+    else:
+        try:
+            return load(entry)
+        except (OSError, BuildError) as error:
+            if entry.exists():  # Otherwise another process evicted it, and the folder is fine.
+                fault = error
+            _discard(entry)
+    try:
+        loaded = load(binary)
+    except OSError as error:
+        raise BuildError(f"the built kernel will not load ({error}); check the compiler and its libraries") from error
+    if fault is not None:
+        _warn_once(entry.parent, fault)
+    return loaded
+
+
+def _publish(content: bytes, entry: Path) -> None:
+    folder = entry.parent
+    for missing in [path for path in (*reversed(folder.parents), folder) if not path.exists()]:
+        missing.mkdir(mode=0o700, exist_ok=True)  # `parents=True` would leave the parents' mode to the umask.
+    if not folder.is_dir():
+        raise NotADirectoryError("it is not a directory")
+    _require_private(folder.stat())
+    checksum = _checksum(content)
+    _make_room(folder, len(content) + len(checksum))
+    _write_atomically(entry, content)
+    _write_atomically(_checksum_path(entry), checksum)
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    """The file gets mode 0600. There is no fsync, since the checksum catches what a power cut leaves."""
+    descriptor, temporary = tempfile.mkstemp(_TEMPORARY, f"{path.name}.", path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(temporary, path)
+    finally:
+        _remove(Path(temporary))
+
+
+def _make_room(folder: Path, size: int) -> None:
+    """Scans on a process's first build, then once per sixteenth of the limit that it writes."""
+    room = _room.get(folder, 0)
+    if size > room:
+        room = max(MAX_BYTES // 16, size)
+        _sweep(_our_files(Path(tempfile.gettempdir())))
+        files = _our_files(folder)
+        _sweep(files)
+        _evict(files, MAX_BYTES - room)
+    _room[folder] = room - size
+
+
+def _sweep(files: dict[Path, os.stat_result]) -> None:
+    for path, status in files.items():
+        if path.suffix == _TEMPORARY and time.time() - status.st_mtime > STALE_SECONDS:
+            _remove(path)
+
+
+def _evict(files: dict[Path, os.stat_result], limit: int) -> None:
+    """Drops the least recently used entries until the rest fit in `limit` bytes."""
+    sizes: dict[Path, int] = {}  # Most recently used first.
+    for path, status in sorted(files.items(), key=lambda item: item[1].st_mtime_ns, reverse=True):
+        if path.suffix != _TEMPORARY:
+            entry = path.with_name(path.name.removesuffix(_CHECKSUM))
+            sizes[entry] = sizes.get(entry, 0) + status.st_size
+    for entry, size in sizes.items():
+        limit -= size
+        if limit < 0:
+            _discard(entry)
+
+
+def _our_files(folder: Path) -> dict[Path, os.stat_result]:
+    """The folder may hold other things, and other processes may be removing files from it."""
+    files = {}
+    with suppress(OSError):
+        for name in filter(_OUR_NAME.fullmatch, os.listdir(folder)):
+            with suppress(FileNotFoundError):
+                status = (folder / name).lstat()
+                if status.st_uid == os.geteuid():
+                    files[folder / name] = status
+    return files
+
+
+def _discard(entry: Path) -> None:
+    _remove(entry)
+    _remove(_checksum_path(entry))
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        if path.suffix == _TEMPORARY and path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def _warn_once(folder: Path, fault: Exception) -> None:
+    token = object()
+    if _warned.setdefault(folder, token) is token:  # Atomic, and unlike a lock it is safe across fork.
+        cause = getattr(fault, "strerror", None) or fault
+        warnings.warn(
+            f"npufuse cannot use the kernel cache {folder}: {cause}. Kernels are built in a temporary directory and "
+            "not kept. Set NPUFUSE_CACHE_DIR to a folder with free space that you, and only you, can write to.",
+            RuntimeWarning,
+            stacklevel=1,
+        )

@@ -1,0 +1,160 @@
+"""Runs the host's C or C++ compiler, and turns each way that can go wrong into a `BuildError`."""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import math
+import os
+import platform
+import shlex
+import shutil
+import signal
+import struct
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from npufuse.backends import cache
+from npufuse.backends.base import BuildError
+
+logger = logging.getLogger("npufuse")
+
+DEFAULT_TIMEOUT_SECONDS = 60.0
+
+_CPUINFO = Path("/proc/cpuinfo")
+# What -march=native depends on. The other fields, such as the clock rate, differ between runs or cores.
+_X86_FIELDS = ("vendor_id", "cpu family", "model", "model name", "flags")
+_ARM_FIELDS = ("CPU implementer", "CPU architecture", "CPU variant", "CPU part", "Features")
+
+_hangs: dict[tuple[str, ...], str] = {}  # Commands that timed out in this process, and the message for each.
+
+
+class HostCompiler:
+    """The compiler that an environment variable such as `CC` names. The variable may hold arguments too."""
+
+    def __init__(self, variable: str, default: str, flags: Sequence[str], include: Path) -> None:
+        self.variable = variable
+        self.default = default
+        self.flags = tuple(flags)
+        self.include = include
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of everything but the source that decides the binary."""
+        return self._fingerprint(self._command())
+
+    def library(self, source: str, suffix: Literal[".c", ".cpp"]) -> tuple[ctypes.CDLL, bool]:
+        """Returns `source` as a loaded shared library, and whether the compiler had to run."""
+        command = self._command()
+        build = functools.partial(self._compile, command, source, suffix, _timeout())
+        return cache.fetch(source, self._fingerprint(command) + suffix, ".so", build, ctypes.CDLL)
+
+    def _command(self) -> tuple[str, ...]:
+        text = os.environ.get(self.variable, "").strip() or self.default
+        try:
+            return tuple(shlex.split(text))
+        except ValueError as error:
+            raise BuildError(f"{self.variable}={text} is not a command ({error}); correct or unset it") from error
+
+    def _fingerprint(self, command: tuple[str, ...]) -> str:
+        parts = (_identity(command, os.environ.get("PATH")), self.flags, self._headers, _machine())
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    @functools.cached_property
+    def _headers(self) -> str:
+        files = sorted(path for path in self.include.rglob("*") if path.is_file())
+        contents = [(str(path.relative_to(self.include)), path.read_bytes()) for path in files]
+        return hashlib.sha256(repr(contents).encode()).hexdigest()
+
+    def _compile(self, command: tuple[str, ...], source: str, suffix: str, timeout: float, binary: Path) -> None:
+        if command in _hangs:
+            raise BuildError(_hangs[command])
+        name = f"the compiler `{shlex.join(command)}`"
+        mend = f"set {self.variable} to a working compiler"
+        source_path = binary.with_name(f"kernel{suffix}")
+        source_path.write_text(source, encoding="utf-8")
+        # The flags follow the source, since the linker drops a library that comes before its first use.
+        arguments = [*command, str(source_path), *self.flags, "-shared", "-fPIC", "-I", str(self.include)]
+        arguments += ["-o", str(binary)]
+        start = time.perf_counter()
+        try:
+            status, output = _run(arguments, timeout)
+        except FileNotFoundError as error:
+            raise BuildError(f"{name} was not found; install GCC or Clang, or {mend}") from error
+        except OSError as error:
+            raise BuildError(f"{name} cannot be run ({error.strerror}); {mend}") from error
+        except subprocess.TimeoutExpired as error:
+            _hangs[command] = f"{name} did not finish in {timeout:g} s; raise NPUFUSE_COMPILE_TIMEOUT, or {mend}"
+            raise BuildError(_hangs[command]) from error
+        elapsed = time.perf_counter() - start
+        logger.debug("%s\nexited with status %d after %.2f s\n%s", shlex.join(arguments), status, elapsed, output)
+        if status != 0:
+            cause = _first_error(output.replace(f"{binary.parent}/", ""))
+            raise BuildError(f"{name} failed with status {status} ({cause}); {mend}")
+        if not _is_whole_elf(binary):
+            raise BuildError(f"{name} reported success but wrote no usable library; {mend}")
+
+
+def _timeout() -> float:
+    text = os.environ.get("NPUFUSE_COMPILE_TIMEOUT", "").strip()
+    with suppress(ValueError):
+        seconds = float(text or DEFAULT_TIMEOUT_SECONDS)
+        if 0 < seconds < math.inf:
+            return min(seconds, 1e6)  # poll() takes its milliseconds in 32 bits.
+    raise ValueError(f"NPUFUSE_COMPILE_TIMEOUT must be a positive number of seconds, not {text!r}")
+
+
+def _run(arguments: list[str], timeout: float) -> tuple[int, str]:
+    """Unlike `subprocess.run`, kills the compiler's children too, on a timeout or Ctrl-C."""
+    with subprocess.Popen(
+        arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=timeout)
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
+    return process.returncode, output.decode(errors="replace")
+
+
+def _first_error(output: str) -> str:
+    lines = output.strip().splitlines() or ["no output"]
+    # The linker's cause comes before the driver's summary, and does not contain the word "error".
+    return next((line for line in lines if "error:" in line and "collect2" not in line), lines[0])[:300]
+
+
+def _is_whole_elf(binary: Path) -> bool:
+    """dlopen rejects junk but crashes on a truncated library. A linker puts the section headers last."""
+    try:
+        content = binary.read_bytes()
+        magic, offset, size, count = struct.unpack_from("=4s36xQ10xHH", content)
+    except (OSError, struct.error):
+        return False
+    return magic == b"\x7fELF" and offset + size * count <= len(content)
+
+
+@functools.cache
+def _identity(command: tuple[str, ...], search_path: str | None) -> str:
+    """Stands in for `--version`, which would cost a process. Any word may be the compiler, as in `ccache gcc`."""
+    parts = list(command)
+    for word in command:
+        if found := shutil.which(word, path=search_path):
+            status = os.stat(found)
+            parts.append(f"{os.path.realpath(found)} {status.st_size} {status.st_mtime_ns}")
+    return repr(parts)
+
+
+@functools.cache
+def _machine() -> str:
+    """Kernels are built with -march=native, and one home folder may serve machines with different CPUs."""
+    try:
+        lines = _CPUINFO.read_text().splitlines()
+    except OSError:
+        lines = []
+    fields = sorted({line for line in lines if line.partition(":")[0].strip() in _X86_FIELDS + _ARM_FIELDS})
+    return repr((platform.machine(), fields or platform.node()))  # An unknown CPU shares with no other host.
