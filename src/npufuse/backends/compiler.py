@@ -51,7 +51,9 @@ class HostCompiler:
         """Returns `source` as a loaded shared library, and whether the compiler had to run."""
         command = self._command()
         build = functools.partial(self._compile, command, source, suffix, _timeout())
-        return cache.fetch(source, self._fingerprint(command) + suffix, ".so", build, ctypes.CDLL)
+        return cache.fetch(
+            source, self._fingerprint(command) + suffix, ".so", build, lambda path: ctypes.CDLL(str(path))
+        )
 
     def _command(self) -> tuple[str, ...]:
         text = os.environ.get(self.variable, "").strip() or self.default
