@@ -1,0 +1,347 @@
+// Memory access, casts and the simple primitives, on vectors of LANES elements.
+//
+// For each type T, `s_T` is an element in memory and `v_T` a vector in a register. A kernel that has 64-bit values
+// defines NPUFUSE_64_BIT before it includes this file.
+#pragma once
+
+#include "target.h"
+
+// ---- Tails: the first min(n, LANES) lanes, for n >= 1. Loads put zeros in the other lanes.
+
+#define LANE_INDEX(i) i
+#ifdef NPUFUSE_AVX512
+typedef uint16_t tail_t;  // One bit for each lane.
+#define FULL_TAIL ((1 << LANES) - 1)
+#define TAIL_COUNT(t) __builtin_popcount(t)
+VECTOR_FN tail_t tail(int64_t n) { return (tail_t)~(~0u << (n < LANES ? n : LANES)); }
+VECTOR_FN v_bool live(tail_t t) {
+    v_bool mask = ~(v_bool){0};
+    if (!(__builtin_constant_p(t) && t == FULL_TAIL)) __asm__("vpmovm2d %1, %0" : "=v"(mask) : "k"(t));
+    return mask;
+}
+#else
+typedef int32_t tail_t;  // The number of lanes.
+#define FULL_TAIL LANES
+#define TAIL_COUNT(t) (t)
+VECTOR_FN tail_t tail(int64_t n) { return n < LANES ? (tail_t)n : LANES; }
+VECTOR_FN v_bool live(tail_t t) { return (v_i32){EACH_LANE(LANE_INDEX)} < t; }
+#endif
+
+// ---- Memory, by element size.
+
+#ifdef NPUFUSE_AVX512
+#define MASKED_ACCESS(B, element, name)                                                                      \
+    typedef element masked##B __attribute__((vector_size(sizeof(packed##B))));                               \
+    VECTOR_FN packed##B read_part##B(const void* p, tail_t t) {                                              \
+        return (packed##B)__builtin_ia32_loaddqu##name##_mask(p, (masked##B){0}, t);                         \
+    }                                                                                                        \
+    VECTOR_FN void write_part##B(void* p, packed##B r, tail_t t) {                                           \
+        __builtin_ia32_storedqu##name##_mask(p, (masked##B)r, t);                                            \
+    }
+MASKED_ACCESS(8, char, qi128)
+#if LANES == 16
+MASKED_ACCESS(16, short, hi256)
+MASKED_ACCESS(32, int, si512)
+#else
+MASKED_ACCESS(16, short, hi128)
+MASKED_ACCESS(32, int, si256)
+MASKED_ACCESS(64, long long, di512)
+#endif
+#define IS_PARTIAL(t) !(__builtin_constant_p(t) && t == FULL_TAIL)
+#define READ_PART(B, p, t) read_part##B(p, t)
+#define WRITE_PART(B, p, r, t) write_part##B(p, r, t)
+#else
+#define IS_PARTIAL(t) RARELY(t != FULL_TAIL)
+#define READ_PART(B, p, t) gather_part##B(p, 1, t)
+#define WRITE_PART(B, p, r, t) scatter_part##B(p, 1, r, t)
+#endif
+
+// Hides a pointer from the optimiser. It would otherwise turn a short loop into a call to memcpy, which spills every
+// vector register, or keep one offset for each lane, which spills the others.
+#define OPAQUE(p) ({ __asm__("" : "+r"(p)); p; })
+#define GATHER_LANE(i) lane##i = *(i ? (p += stride, OPAQUE(p)) : p)
+#define GATHERED_LANE(i) lane##i
+#define SCATTER_LANE(i) *(i ? (p += stride, OPAQUE(p)) : p) = r[i]
+
+// Strided access goes lane by lane: the gather instructions are no faster on AMD, or on Intel with current microcode.
+#define PACKED_ACCESS(B)                                                                                     \
+    typedef uint##B##_t raw##B __attribute__((may_alias));                                                   \
+    VECTOR_FN packed##B gather_part##B(const raw##B* p, int64_t stride, tail_t t) {                          \
+        union { packed##B all; uint##B##_t lane[LANES]; } r = {{0}};                                         \
+        for (int i = 0; i < TAIL_COUNT(t); i++, p += stride) r.lane[i] = *OPAQUE(p);                         \
+        return r.all;                                                                                        \
+    }                                                                                                        \
+    VECTOR_FN void scatter_part##B(raw##B* p, int64_t stride, packed##B all, tail_t t) {                     \
+        union { packed##B all; uint##B##_t lane[LANES]; } r = {all};                                         \
+        for (int i = 0; i < TAIL_COUNT(t); i++, p += stride) *OPAQUE(p) = r.lane[i];                         \
+    }                                                                                                        \
+    VECTOR_FN packed##B gather##B(const raw##B* p, int64_t stride, tail_t t) {                               \
+        if (RARELY(t != FULL_TAIL)) return gather_part##B(p, stride, t);                                     \
+        uint##B##_t EACH_LANE(GATHER_LANE);                                                                  \
+        return (packed##B){EACH_LANE(GATHERED_LANE)};                                                        \
+    }                                                                                                        \
+    VECTOR_FN void scatter##B(raw##B* p, int64_t stride, packed##B r, tail_t t) {                            \
+        if (RARELY(t != FULL_TAIL)) scatter_part##B(p, stride, r, t);                                        \
+        else EACH_LANE(SCATTER_LANE);                                                                        \
+    }                                                                                                        \
+    VECTOR_FN packed##B read##B(const raw##B* p, tail_t t) {                                                 \
+        if (IS_PARTIAL(t)) return READ_PART(B, p, t);                                                        \
+        union { packed##B all; four_words words; two_quads quads; } r;                                       \
+        if (B * LANES == 16) r.words = (four_words){*(const unaligned16*)p};                                 \
+        else if (B * LANES == 32) r.words = (four_words){*(const unaligned32*)p};                            \
+        else if (B * LANES == 64) r.quads = (two_quads){*(const unaligned64*)p};                             \
+        else r.all = *(const unaligned_packed##B*)p;                                                         \
+        return r.all;                                                                                        \
+    }                                                                                                        \
+    VECTOR_FN void write##B(raw##B* p, packed##B all, tail_t t) {                                            \
+        union { packed##B all; four_words words; two_quads quads; } r = {all};                               \
+        if (IS_PARTIAL(t)) WRITE_PART(B, p, all, t);                                                         \
+        else if (B * LANES == 16) *(unaligned16*)p = (uint16_t)r.words[0];                                   \
+        else if (B * LANES == 32) *(unaligned32*)p = r.words[0];                                             \
+        else if (B * LANES == 64) *(unaligned64*)p = r.quads[0];                                             \
+        else *(unaligned_packed##B*)p = all;                                                                 \
+    }
+
+#define UNALIGNED __attribute__((aligned(1), may_alias))
+typedef uint16_t unaligned16 UNALIGNED;
+typedef uint32_t unaligned32 UNALIGNED;
+typedef uint64_t unaligned64 UNALIGNED;
+typedef packed8 unaligned_packed8 UNALIGNED;
+typedef packed16 unaligned_packed16 UNALIGNED;
+typedef packed32 unaligned_packed32 UNALIGNED;
+PACKED_ACCESS(8)
+PACKED_ACCESS(16)
+PACKED_ACCESS(32)
+#ifdef NPUFUSE_64_BIT
+typedef packed64 unaligned_packed64 UNALIGNED;
+PACKED_ACCESS(64)
+#endif
+
+// ---- Memory, by type. `unpack` makes a vector of the packed `r`, `pack` does the reverse to `v`, and `lane` is what a
+// lane holds for the element `x`.
+
+#define SPLAT_LANE(i) value
+#define TYPED_ACCESS(T, B, unpack, pack, lane)                                                               \
+    VECTOR_FN v_##T load_##T(const s_##T* p, tail_t t) {                                                     \
+        packed##B r = read##B((const raw##B*)p, t);                                                          \
+        return unpack;                                                                                       \
+    }                                                                                                        \
+    VECTOR_FN v_##T gather_##T(const s_##T* p, int64_t stride, tail_t t) {                                   \
+        packed##B r = gather##B((const raw##B*)p, stride, t);                                                \
+        return unpack;                                                                                       \
+    }                                                                                                        \
+    VECTOR_FN void store_##T(s_##T* p, v_##T v, tail_t t) { write##B((raw##B*)p, pack, t); }                 \
+    VECTOR_FN void scatter_##T(s_##T* p, int64_t stride, v_##T v, tail_t t) {                                \
+        scatter##B((raw##B*)p, stride, pack, t);                                                             \
+    }                                                                                                        \
+    VECTOR_FN v_##T splat_##T(s_##T x) {                                                                     \
+        __auto_type value = lane;                                                                            \
+        return (v_##T){EACH_LANE(SPLAT_LANE)};                                                               \
+    }
+
+TYPED_ACCESS(bool, 8, widen_u8(r) > 0, narrow8(v & 1), -(x != 0))
+TYPED_ACCESS(u8, 8, widen_u8(r), narrow8(v), x)
+TYPED_ACCESS(i8, 8, widen_i8(r), narrow8(v & 0xff), x)
+TYPED_ACCESS(i16, 16, widen_i16(r), narrow16(v), x)
+TYPED_ACCESS(f16, 16, r, v, x)
+TYPED_ACCESS(bf16, 16, widen_high(r), narrow16(v >> 16), (int32_t)((uint32_t)x << 16))
+TYPED_ACCESS(i32, 32, UNPACK32(v_i32, r), PACK32(v), x)
+TYPED_ACCESS(f32, 32, UNPACK32(v_f32, r), PACK32(v), x)
+#ifdef NPUFUSE_64_BIT
+TYPED_ACCESS(i64, 64, (v_i64)r, PACK64(v), x)
+TYPED_ACCESS(f64, 64, (v_f64)r, PACK64(v), x)
+#endif
+
+// ---- Primitives. `select_T` is `where_T` with a mask as wide as T, which is what a C comparison of two v_T gives.
+
+VECTOR_FN v_bool mask_to_bool32(v_i32 mask) { return mask; }
+VECTOR_FN v_i32 bool_to_mask32(v_bool mask) { return mask; }
+
+#ifdef NPUFUSE_64_BIT
+VECTOR_FN v_i32 cast_i64_i32(v_i64 v) { return __builtin_convertvector(v, v_i32); }
+VECTOR_FN v_i64 cast_i32_i64(v_i32 v) {
+#ifdef NPUFUSE_AVX
+    return ASM1(v_i64, "vpmovsxdq %1, %0", v);  // GCC would convert the two halves apart.
+#else
+    return __builtin_convertvector(v, v_i64);
+#endif
+}
+VECTOR_FN v_bool mask_to_bool64(v_i64 mask) { return cast_i64_i32(mask); }
+VECTOR_FN v_i64 bool_to_mask64(v_bool mask) { return cast_i32_i64(mask); }
+#endif
+
+#define BIT_PRIMS(T)                                                                                         \
+    VECTOR_FN v_##T and_##T(v_##T a, v_##T b) { return a & b; }                                              \
+    VECTOR_FN v_##T or_##T(v_##T a, v_##T b) { return a | b; }                                               \
+    VECTOR_FN v_##T xor_##T(v_##T a, v_##T b) { return a ^ b; }                                              \
+    VECTOR_FN v_##T not_##T(v_##T a) { return ~a; }
+
+// Arithmetic is done in the type `math`, which is unsigned for integers so that they wrap.
+#define NUMBER_PRIMS(T, B, math)                                                                             \
+    VECTOR_FN v_##T select_##T(v_i##B mask, v_##T a, v_##T b) {                                              \
+        return (v_##T)((mask & (v_i##B)a) | (~mask & (v_i##B)b));                                            \
+    }                                                                                                        \
+    VECTOR_FN v_##T where_##T(v_bool c, v_##T a, v_##T b) { return select_##T(bool_to_mask##B(c), a, b); }   \
+    VECTOR_FN v_##T neg_##T(v_##T a) { return (v_##T)(-(math)a); }                                           \
+    VECTOR_FN v_##T add_##T(v_##T a, v_##T b) { return (v_##T)((math)a + (math)b); }                         \
+    VECTOR_FN v_##T sub_##T(v_##T a, v_##T b) { return (v_##T)((math)a - (math)b); }                         \
+    VECTOR_FN v_##T mul_##T(v_##T a, v_##T b) { return (v_##T)((math)a * (math)b); }                         \
+    VECTOR_FN v_bool eq_##T(v_##T a, v_##T b) { return mask_to_bool##B((v_i##B)(a == b)); }                  \
+    VECTOR_FN v_bool lt_##T(v_##T a, v_##T b) { return mask_to_bool##B((v_i##B)(a < b)); }                   \
+    VECTOR_FN v_bool le_##T(v_##T a, v_##T b) { return mask_to_bool##B((v_i##B)(a <= b)); }                  \
+    VECTOR_FN v_bool cast_##T##_bool(v_##T v) { return mask_to_bool##B((v_i##B)(v != 0)); }                  \
+    VECTOR_FN v_##T cast_bool_##T(v_bool v) { return (v_##T)(bool_to_mask##B(v) & (v_i##B)splat_##T(1)); }
+
+#define INTEGER_PRIMS(T, B)                                                                                  \
+    BIT_PRIMS(T)                                                                                             \
+    NUMBER_PRIMS(T, B, v_u##B)                                                                               \
+    VECTOR_FN v_##T abs_##T(v_##T a) { return select_##T((v_##T)(a < 0), neg_##T(a), a); }                   \
+    VECTOR_FN v_##T max_##T(v_##T a, v_##T b) { return select_##T((v_##T)(a > b), a, b); }                   \
+    VECTOR_FN v_##T min_##T(v_##T a, v_##T b) { return select_##T((v_##T)(a < b), a, b); }                   \
+    VECTOR_FN v_##T shl_##T(v_##T a, v_##T n) {                                                              \
+        return (v_##T)((v_u##B)a << (v_u##B)(n & (B - 1))) & (v_##T)((v_u##B)n < B);                         \
+    }                                                                                                        \
+    VECTOR_FN v_##T shr_##T(v_##T a, v_##T n) { return a >> ((n | (v_##T)((v_u##B)n >= B)) & (B - 1)); }
+
+// x86's max and min give their second operand when either is NaN, so a NaN in the first has to be put back.
+#if defined(NPUFUSE_AVX512)
+#define EXTREME(T, B, name, x86, a, b)                                                                       \
+    uint16_t ordered;                                                                                        \
+    __asm__("vcmpord" x86 " %1, %1, %0" : "=Yk"(ordered) : "v"(a));                                          \
+    __asm__("v" name x86 " %1, %0, %0%{%2%}" : "+v"(a) : "v"(b), "Yk"(ordered));                             \
+    return a;
+#elif defined(NPUFUSE_NEON)
+#define EXTREME(T, B, name, x86, a, b) return BINARY(v_##T, B, "", "f" name, a, b);
+#else
+#define EXTREME(T, B, name, x86, a, b) return (v_##T)(BINARY(v_i##B, B, name x86, "", a, b) | (v_i##B)(a != a));
+#endif
+
+#if defined(NPUFUSE_SSE2)
+// From `whole` upwards every float is an integer, so adding it to a smaller one rounds that.
+#define ROUNDING_PRIMS(T, B, x86, whole)                                                                     \
+    VECTOR_FN v_##T round_##T(v_##T a) {                                                                     \
+        v_##T size = abs_##T(a);                                                                             \
+        return select_##T((v_i##B)(size < whole), copysign_##T(size + whole - whole, a), a);                 \
+    }                                                                                                        \
+    VECTOR_FN v_##T floor_##T(v_##T a) {                                                                     \
+        v_##T nearest = round_##T(a);                                                                        \
+        return select_##T((v_i##B)(nearest > a), nearest - 1, nearest);                                      \
+    }                                                                                                        \
+    VECTOR_FN v_##T ceil_##T(v_##T a) { return -floor_##T(-a); }                                             \
+    VECTOR_FN v_##T trunc_##T(v_##T a) { return copysign_##T(floor_##T(abs_##T(a)), a); }
+#else
+#ifdef NPUFUSE_AVX512
+#define X86_ROUND "rndscale"
+#else
+#define X86_ROUND "round"
+#endif
+#define ROUNDING_PRIMS(T, B, x86, whole)                                                                     \
+    VECTOR_FN v_##T round_##T(v_##T a) { return UNARY(v_##T, B, X86_ROUND x86 " $8,", "frintn", a); }        \
+    VECTOR_FN v_##T floor_##T(v_##T a) { return UNARY(v_##T, B, X86_ROUND x86 " $9,", "frintm", a); }        \
+    VECTOR_FN v_##T ceil_##T(v_##T a) { return UNARY(v_##T, B, X86_ROUND x86 " $10,", "frintp", a); }        \
+    VECTOR_FN v_##T trunc_##T(v_##T a) { return UNARY(v_##T, B, X86_ROUND x86 " $11,", "frintz", a); }
+#endif
+
+// `at_most` and `at_least` are min and max in one instruction, for a limit that is not NaN.
+#define FLOAT_PRIMS(T, B, x86, whole)                                                                        \
+    NUMBER_PRIMS(T, B, v_##T)                                                                                \
+    VECTOR_FN v_##T div_##T(v_##T a, v_##T b) { return a / b; }                                              \
+    VECTOR_FN v_##T abs_##T(v_##T a) { return (v_##T)((v_i##B)a & INT##B##_MAX); }                           \
+    VECTOR_FN v_##T copysign_##T(v_##T a, v_##T b) { return select_##T(splat_i##B(INT##B##_MAX), a, b); }    \
+    VECTOR_FN v_##T sqrt_##T(v_##T a) { return UNARY(v_##T, B, "sqrt" x86, "fsqrt", a); }                    \
+    VECTOR_FN v_##T max_##T(v_##T a, v_##T b) { EXTREME(T, B, "max", x86, a, b) }                            \
+    VECTOR_FN v_##T min_##T(v_##T a, v_##T b) { EXTREME(T, B, "min", x86, a, b) }                            \
+    VECTOR_FN v_##T at_most_##T(v_##T a, s_##T limit) {                                                      \
+        return BINARY(v_##T, B, "min" x86, "fmin", splat_##T(limit), a);                                     \
+    }                                                                                                        \
+    VECTOR_FN v_##T at_least_##T(v_##T a, s_##T limit) {                                                     \
+        return BINARY(v_##T, B, "max" x86, "fmax", splat_##T(limit), a);                                     \
+    }                                                                                                        \
+    ROUNDING_PRIMS(T, B, x86, whole)
+
+BIT_PRIMS(bool)
+INTEGER_PRIMS(i32, 32)
+FLOAT_PRIMS(f32, 32, "ps", 0x1p23f)
+#ifdef NPUFUSE_64_BIT
+INTEGER_PRIMS(i64, 64)
+FLOAT_PRIMS(f64, 64, "pd", 0x1p52)
+#endif
+
+// ---- Casts. Float to integer is assembly because C leaves it undefined out of range, where eager gives whatever the
+// instruction does: the lowest integer on x86, and saturation on Arm.
+
+VECTOR_FN v_i32 cast_u8_i32(v_u8 v) { return v; }
+VECTOR_FN v_i32 cast_i8_i32(v_i8 v) { return v; }
+VECTOR_FN v_i32 cast_i16_i32(v_i16 v) { return v; }
+VECTOR_FN v_u8 cast_i32_u8(v_i32 v) { return v & 0xff; }
+VECTOR_FN v_i8 cast_i32_i8(v_i32 v) { return (v_i32)((v_u32)v << 24) >> 24; }
+VECTOR_FN v_i16 cast_i32_i16(v_i32 v) { return (v_i32)((v_u32)v << 16) >> 16; }
+VECTOR_FN v_f32 cast_i32_f32(v_i32 v) { return __builtin_convertvector(v, v_f32); }
+VECTOR_FN v_i32 cast_f32_i32(v_f32 v) { return UNARY(v_i32, 32, "cvttps2dq", "fcvtzs", v); }
+VECTOR_FN v_f32 cast_bf16_f32(v_bf16 v) { return (v_f32)v; }
+
+// Adds just under half a unit, or exactly half to an odd number. The hardware's conversion flushes subnormals.
+VECTOR_FN v_bf16 cast_f32_bf16(v_f32 v) {
+    v_u32 bits = (v_u32)v, rounded = bits + 0x7fff;
+#ifdef NPUFUSE_AVX512
+    uint16_t odd;
+    __asm__("vptestmd %2, %1, %0" : "=Yk"(odd) : "v"(bits), "v"(splat_i32(0x10000)));
+    __asm__("vpaddd %2, %1, %0%{%3%}" : "+v"(rounded) : "v"(bits), "v"(splat_i32(0x8000)), "Yk"(odd));
+    rounded = UPDATE2(v_u32, "vfixupimmps $0, %2, %1, %0", rounded, v, splat_i32(0x22));  // A NaN is only made quiet.
+#else
+    rounded = (rounded + (bits >> 16 & 1)) | (v_u32)(v != v);
+#endif
+    return (v_bf16)(rounded & 0xffff0000);
+}
+
+#if defined(NPUFUSE_AVX)
+VECTOR_FN v_f32 cast_f16_f32(v_f16 v) { return ASM1(v_f32, "vcvtph2ps %1, %0", v); }
+VECTOR_FN v_f16 cast_f32_f16(v_f32 v) { return ASM1(v_f16, "vcvtps2ph $0, %1, %0", v); }
+#elif defined(NPUFUSE_NEON)
+VECTOR_FN v_f32 cast_f16_f32(v_f16 v) { return UNPACK32(v_f32, ASM1(packed32, "fcvtl %0.4s, %1.4h", v)); }
+VECTOR_FN v_f16 cast_f32_f16(v_f32 v) { return ASM1(v_f16, "fcvtn %0.4h, %1.4s", PACK32(v)); }
+#else
+// The exponent biases differ by 112. A subnormal half counts units of 2^-24, as do the low bits of 0.5f.
+VECTOR_FN v_f32 cast_f16_f32(v_f16 v) {
+    v_i32 half = widen_i16(v), size = half & 0x7fff;
+    v_i32 normal = (size << 13) + (112 << 23) + ((size >= 0x7c00) & (112 << 23));
+    return copysign_f32(select_f32(size < 0x400, cast_i32_f32(size) * 0x1p-24f, (v_f32)normal), (v_f32)half);
+}
+VECTOR_FN v_f16 cast_f32_f16(v_f32 v) {
+    v_f32 size = at_most_f32(abs_f32(v), 65536);
+    v_u32 bits = (v_u32)size;
+    v_i32 normal = (v_i32)((bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13);
+    v_i32 half = select_i32(size < 0x1p-14f, (v_i32)(size + 0.5f) & 0x7ff, normal);
+    return narrow16(select_i32(v != v, splat_i32(0x7e00), half) | ((v_i32)v >> 31 & -0x8000));
+}
+#endif
+
+#ifdef NPUFUSE_64_BIT
+VECTOR_FN v_f32 cast_f64_f32(v_f64 v) { return __builtin_convertvector(v, v_f32); }
+VECTOR_FN v_f32 cast_i64_f32(v_i64 v) { return __builtin_convertvector(v, v_f32); }
+VECTOR_FN v_f64 cast_i64_f64(v_i64 v) { return __builtin_convertvector(v, v_f64); }
+#if defined(NPUFUSE_AVX)
+VECTOR_FN v_f64 cast_f32_f64(v_f32 v) { return ASM1(v_f64, "vcvtps2pd %1, %0", v); }
+VECTOR_FN v_f64 cast_i32_f64(v_i32 v) { return ASM1(v_f64, "vcvtdq2pd %1, %0", v); }
+VECTOR_FN v_i32 cast_f64_i32(v_f64 v) { return ASM1(v_i32, "vcvttpd2dq %1, %0", v); }
+#else
+VECTOR_FN v_f64 cast_f32_f64(v_f32 v) { return __builtin_convertvector(v, v_f64); }
+VECTOR_FN v_f64 cast_i32_f64(v_i32 v) { return __builtin_convertvector(v, v_f64); }
+VECTOR_FN v_i32 cast_f64_i32(v_f64 v) {
+#ifdef NPUFUSE_NEON
+    return UNPACK32(v_i32, ASM1(packed32, "fcvtzs %0.2d, %1.2d; sqxtn %0.2s, %0.2d", v));
+#else
+    return UNPACK32(v_i32, ASM1(packed32, "cvttpd2dq %1, %0", v));
+#endif
+}
+#endif
+VECTOR_FN v_i64 cast_f64_i64(v_f64 v) {
+#if defined(NPUFUSE_AVX512) || defined(NPUFUSE_NEON)
+    return UNARY(v_i64, 64, "cvttpd2qq", "fcvtzs", v);
+#else
+    v_f64 in_range = select_f64((v_i64)(abs_f64(v) < 0x1p63), v, splat_f64(-0x1p63));
+    return __builtin_convertvector(in_range, v_i64);
+#endif
+}
+VECTOR_FN v_i64 cast_f32_i64(v_f32 v) { return cast_f64_i64(cast_f32_f64(v)); }
+#endif
