@@ -1,0 +1,119 @@
+"""Decides in which loop of a kernel each value is computed, and which values are kept from one loop to the next."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from npufuse.ir.kernel import Kernel, Store
+from npufuse.ir.prims import REDUCTIONS, cost
+
+_WORTH_KEEPING = 12  # The cost from which a value is cheaper to write to scratch and read back than to recompute.
+_WORTH_HOISTING = 4  # Likewise for a value that is written once and read in every row.
+_COLUMN_BYTES = 32 << 10  # What a block of columns may keep, so that it stays in the first-level cache.
+_MIN_BLOCK, _MAX_BLOCK = 256, 4096
+
+
+@dataclass
+class Pass:
+    """One sweep over the elements of a row, or of a block of columns."""
+
+    reductions: list[int]
+    stores: list[Store]
+    values: list[int] = field(default_factory=list)  # The per-element values that it needs, in program order.
+    fetched: set[int] = field(default_factory=set)  # Those of them that an earlier pass has saved.
+    saved: list[int] = field(default_factory=list)
+
+
+class Passes:
+    """The loop structure of a kernel.
+
+    The *swept* axes are run over once per pass, inside the loops over the *outer* axes. If the last axis is not swept,
+    it holds *columns*, and values that vary along it but along no swept axis live in arrays. A pointwise kernel is a
+    single pass: over its last axis, or over the axis before it if that saves computing the same columns in every row.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.last = kernel.rank - 1
+        self.live = self.needed([store.value for store in kernel.stores], range(len(kernel.body)))
+        self.reductions = [value for value in self.live if kernel.body[value].prim in REDUCTIONS]
+
+        swept = kernel.reduced_mask or 1 << (self.last - self._repeats_costly_columns())
+        self.swept = [axis for axis in range(kernel.rank) if swept >> axis & 1]
+        self.has_columns = self.last not in self.swept
+
+        spans = kernel.spans
+        self.per_element = {value for value in self.live if spans[value] & swept}
+        self.per_column = {value for value in self.live if spans[value] >> self.last} - self.per_element
+        self.per_row = set(self.live) - self.per_element - self.per_column
+        self.final_stores = [
+            store for store in kernel.stores if any(kernel.reduced) and not kernel.is_per_element(store)
+        ]
+        self.passes = self._plan_passes()
+        self.kept_columns = self._find_kept_columns()
+
+    @property
+    def block(self) -> int:
+        """The most columns that one call of the kernel can take."""
+        size = 8 * len(self.reductions) + sum(self.kernel.body[value].dtype.wide.size for value in self.kept_columns)
+        return min(max(_COLUMN_BYTES // max(size, 1) // _MIN_BLOCK * _MIN_BLOCK, _MIN_BLOCK), _MAX_BLOCK)
+
+    @property
+    def element_cost(self) -> int:
+        """Roughly the additions that one point of the loop nest is worth."""
+        return sum(self._cost(each.values) + 2 * len(each.stores) + 2 * len(each.reductions) for each in self.passes)
+
+    def needed(self, roots: Iterable[int], among: Collection[int], given: Collection[int] = ()) -> list[int]:
+        """The members of `among` that it takes to compute `roots`, in program order. `given` ones need no others."""
+        found = {root for root in roots if root in among}
+        for value in range(max(found, default=0), -1, -1):
+            if value in found and value not in given:
+                found.update(arg for arg in self.kernel.body[value].args if arg in among)
+        return sorted(found)
+
+    def _cost(self, values: Iterable[int]) -> int:
+        prims = (self.kernel.body[value].prim for value in values)
+        return sum(2 if prim == "load" else cost(prim) for prim in prims)
+
+    def _repeats_costly_columns(self) -> bool:
+        if self.kernel.rank == 1:
+            return False
+        columns = (value for value in self.live if self.kernel.spans[value] >> (self.last - 1) == 0b10)
+        return sum(cost(self.kernel.body[value].prim) for value in columns) >= _WORTH_HOISTING
+
+    def _plan_passes(self) -> list[Pass]:
+        kernel, depths = self.kernel, self.kernel.depths
+        stores = [store for store in kernel.stores if store not in self.final_stores]
+        count = max([depths[value] for value in self.reductions] + [depths[store.value] + 1 for store in stores] + [0])
+        passes = [Pass([value for value in self.reductions if depths[value] == n + 1], []) for n in range(count)]
+        if stores:
+            passes[-1].stores = stores  # Until then, an operand that is updated in place must keep its old values.
+
+        first_computed: dict[int, Pass] = {}
+        for each in passes:
+            roots = self._roots(each)
+            costly = {value for value in first_computed if self._is_worth_keeping(value)}
+            each.values = self.needed(roots, self.per_element, costly)
+            each.fetched = costly.intersection(each.values)
+            for value in each.values:
+                source = first_computed.setdefault(value, each)
+                if value in each.fetched and value not in source.saved:
+                    source.saved.append(value)
+        return passes
+
+    def _roots(self, each: Pass) -> list[int]:
+        return [self.kernel.body[value].args[0] for value in each.reductions] + [store.value for store in each.stores]
+
+    def _is_worth_keeping(self, value: int) -> bool:
+        if self.has_columns or not self.kernel.spans[value] >> self.last:
+            return False
+        return self._cost(self.needed([value], self.per_element)) >= _WORTH_KEEPING
+
+    def _find_kept_columns(self) -> list[int]:
+        """The per-column values that are read outside the loop that computes them."""
+        body, depths = self.kernel.body, self.kernel.depths
+        read = {store.value for store in self.final_stores if depths[store.value] < len(self.passes)}
+        for each in self.passes:
+            read.update(self._roots(each), *(body[value].args for value in each.values))
+        for value in self.per_column:
+            read.update(arg for arg in body[value].args if depths[arg] < depths[value])
+        return sorted(read & self.per_column)
