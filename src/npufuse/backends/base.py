@@ -1,9 +1,13 @@
 """The contract between the flush and a backend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
+import torch
+
 from npufuse.ir.kernel import Geometry, Kernel, Limits
+from npufuse.refusal import Refusal
 
 # Takes the address of each operand's first element and the value of each launch scalar, runs the kernel, and returns
 # how many launches that took.
@@ -33,3 +37,21 @@ class Backend(Protocol):
 
     def build(self, kernel: Kernel) -> Program:
         """Compiles the kernel or finds it on disk, or raises `BuildError`. Several threads may call this at once."""
+
+
+class Device(Protocol):
+    """Where tensors live, with the backend that runs kernels there."""
+
+    backend: Backend
+    is_host: bool  # The host has no streams and refuses nothing, so capture skips those two calls for it.
+
+    def refuse(self, tensors: Sequence[torch.Tensor]) -> Refusal | None:
+        """Asked at every call, for what a signature cannot hold: a tensor's format, or a graph being captured."""
+
+    def current_stream(self) -> Hashable:
+        """Identifies this thread's current stream, without waiting for anything."""
+
+    def using(self, stream: Hashable) -> AbstractContextManager[object]:
+        """Makes this device and that stream current. A flush allocates, multiplies and launches inside it."""
+
+    def synchronize(self) -> None: ...

@@ -145,3 +145,4 @@ class Limits:
     max_scalars: int
     max_cost: int  # The sum of `prims.cost` over the body.
     strided_lanes: bool  # Whether an operand's step along the last axis may be `ANY`.
+    max_matrix_side: int = 2**31 - 1  # The longest dense side of a matrix in a product.

@@ -1,0 +1,71 @@
+"""The steps that a recorded call lowers to. Run in order, each with its result written to memory, they are eager."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from npufuse.ir.kernel import Instr
+from npufuse.ir.prims import REDUCTIONS
+from npufuse.ir.view import AxisMap, Shape, View
+
+
+@dataclass(slots=True, eq=False)
+class Stage:
+    """One loop nest with one store. Every view has the nest's shape, and the store's overlaps no load in part.
+
+    The value stored is the last of `body`, where `load` and `scalar` count into this stage's own tuples. If that value
+    is a reduction, it combines over the axes on which the store does not move.
+    """
+
+    body: tuple[Instr, ...]
+    loads: tuple[View, ...]
+    store: View
+    scalars: tuple[int, ...]  # Positions in the table of launch scalars.
+    call: int = 0  # The position of the recorded call that this is part of.
+
+    @property
+    def shape(self) -> Shape:
+        return self.store.shape
+
+    @property
+    def reduces(self) -> bool:
+        return self.body[-1].prim in REDUCTIONS
+
+    def over(self, loads: tuple[View, ...], store: View) -> "Stage":
+        """The same computation on other memory."""
+        return Stage(self.body, loads, store, self.scalars, self.call)
+
+    def remap(self, shape: Shape, axes: AxisMap) -> "Stage":
+        return self.over(tuple([load.remap(shape, axes) for load in self.loads]), self.store.remap(shape, axes))
+
+
+@dataclass(slots=True, eq=False)
+class Product:
+    """A matrix product for the vendor's GEMM: `loads` is (left, right), or (addend, left, right) as in `addmm`.
+
+    An operand of a batch has a size of 1 on the batch axes where it is shared. With an addend, `scalars` is
+    (beta, alpha).
+    """
+
+    loads: tuple[View, ...]
+    store: View
+    scalars: tuple[int, ...]
+    call: int = 0
+
+    def over(self, loads: tuple[View, ...], store: View) -> "Product":
+        return Product(loads, store, self.scalars, self.call)
+
+
+Node = Stage | Product
+
+
+class Graph(NamedTuple):
+    nodes: list[Node]
+    live: set[int]  # The buffers that someone can still read when the nodes have run.
+    fresh: dict[int, int]  # The size in bytes of each buffer that held nothing before. Passes add their temporaries.
+    names: list[str]  # The op of each recorded call.
+
+    def temporary(self, nbytes: int) -> int:
+        """A new buffer. These count down from -1, clear of the buffers that stand for storages."""
+        buffer = -1 - len(self.fresh)
+        self.fresh[buffer] = nbytes
+        return buffer

@@ -1,0 +1,85 @@
+"""Collects the nodes of one call while its op is lowered."""
+
+from collections.abc import Collection
+from math import prod
+
+from npufuse.ir.axes import collapsed
+from npufuse.ir.expr import Array, Scalar, Value, apply, broadcast, number
+from npufuse.ir.kernel import Instr
+from npufuse.ir.prims import DType
+from npufuse.ir.stage import Node, Product, Stage
+from npufuse.ir.view import Shape, View, contiguous_strides
+from npufuse.refusal import Refusal, Refused
+
+
+class Trace:
+    """Buffers and scalars are numbered within the call: its arguments first, then what lowering adds."""
+
+    def __init__(self, dtypes: Collection[DType], on_host: bool) -> None:
+        self.dtypes = dtypes  # Those that the backend has.
+        self.on_host = on_host  # A few ops lay out their side results differently on the CPU.
+        self.arrays: list[Array] = []
+        self.nodes: list[Node] = []
+        self.scalars: list[float] = []
+
+    def array(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> Array:
+        """A buffer of its own, row-major unless `strides` says otherwise."""
+        shape = tuple(shape)
+        strides = contiguous_strides(shape) if strides is None else strides
+        self.arrays.append(Array(View(len(self.arrays), dtype, 0, shape, strides)))
+        return self.arrays[-1]
+
+    def scalar(self, sample: float, dtype: DType | None = None) -> Scalar:
+        self.scalars.append(sample)
+        return Scalar(len(self.scalars) - 1, sample, dtype)
+
+    def size(self, value: float, dtype: DType) -> Value:
+        """A number that follows from the shapes. It is passed at launch, so that new shapes compile nothing."""
+        return number(self.scalar(value), dtype)
+
+    def write(self, target: Array, value: Value) -> Array:
+        if value.shape != target.shape and broadcast(value.shape, target.shape) != target.shape:
+            raise Refused(Refusal.ARGUMENTS)
+        if 0 not in target.shape:
+            self._add_stage(value.to(target.dtype), target.view)
+        return target
+
+    def result(self, value: Value, dtype: DType, strides: Shape | None = None) -> Array:
+        return self.write(self.array(value.shape, dtype, strides), value)
+
+    def reduce(self, prim: str, value: Value, axes: Collection[int]) -> Array:
+        """Combines `value` over `axes`, which stay in the shape with size 1."""
+        target = self.array(tuple(1 if axis in axes else size for axis, size in enumerate(value.shape)), value.dtype)
+        if target.shape == value.shape:
+            return self.write(target, value + 0 if prim == "reduce_sum" else value)  # Eager's sum of -0.0 is 0.0.
+        self._add_stage(apply(prim, value), target.view.expand(value.shape))
+        return target
+
+    def sum(self, value: Value, axes: Collection[int]) -> Array:
+        return self.reduce("reduce_sum", value, axes)
+
+    def mean(self, value: Value, axes: Collection[int]) -> Value:
+        return self.sum(value, axes) / self.size(prod(value.shape[axis] for axis in axes), value.dtype)
+
+    def product(self, target: View, loads: tuple[View, ...], scalars: tuple[Scalar, ...] = ()) -> None:
+        self.nodes.append(Product(loads, target, tuple(scalar.slot for scalar in scalars)))
+
+    def _add_stage(self, result: Value, store: View) -> None:
+        body: list[Instr] = []
+        positions: dict[Value, int] = {}
+        loads: dict[View, int] = {}
+        scalars: dict[int, int] = {}
+
+        def visit(value: Value) -> int:
+            if value not in positions:
+                attr = value.attr
+                if value.prim == "load":
+                    attr = loads.setdefault(attr.expand(store.shape), len(loads))
+                elif value.prim == "scalar":
+                    attr = scalars.setdefault(attr, len(scalars))
+                body.append(Instr(value.prim, value.dtype, tuple([visit(arg) for arg in value.args]), attr))
+                positions[value] = len(body) - 1
+            return positions[value]
+
+        visit(result)
+        self.nodes.append(collapsed(Stage(tuple(body), tuple(loads), store, tuple(scalars))))

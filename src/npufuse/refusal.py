@@ -1,0 +1,57 @@
+"""Why a call ran in PyTorch's own kernel, and why the pending calls were run. Each value is what the report prints."""
+
+from enum import StrEnum
+
+
+class Refusal(StrEnum):
+    UNSUPPORTED_OP = "npufuse has no formula for this op"
+    TOO_SMALL = "too small to be worth fusing (min_numel)"
+    DISABLED = "switched off by disable_ops or only_ops"
+    LEVEL = "level=1 fuses only pointwise ops"
+    NOT_CONTIGUOUS = "level=1 fuses only contiguous tensors"
+    DEVICE = "no backend for this device, or tensors on several devices"
+    CHIP = "this NPU is not an Atlas A2 or A3, or its CANN is unusable"
+    PRIVATE_FORMAT = "the tensor is in a private NPU format such as NZ"
+    GRAPH_CAPTURE = "an NPU graph is being captured"
+    DTYPE = "this op is not fused in this dtype"
+    HARDWARE_DTYPE = "the hardware has no instruction for this op in this dtype"
+    INNER_STRIDE = "the hardware moves whole rows, and no axis is dense in every operand"
+    RANK = "more axes than a kernel can loop over"
+    TOO_BIG = "more operands or instructions than one kernel holds"
+    MATRIX_SHAPE = "the matrices' ranks or sides are outside the matmul gate"
+    EMPTY = "a tensor is empty"
+    SCALAR = "a number is complex or out of the dtype's range"
+    ARGUMENTS = "unusual or invalid arguments, which PyTorch must judge"
+    INTEGER_DIVISION = "integer division must be able to raise at the call"
+    OVERLAP = "the result overlaps itself or part of an operand"
+    SHARED_MEMORY = "the memory is visible outside PyTorch (NumPy, a pointer, another process)"
+    TENSOR_KIND = "not a plain strided tensor (subclass, sparse, nested, lazily negated, without memory)"
+    OTHER_MODE = "another dispatch mode is underneath"
+    BUILD_FAILED = "its kernel could not be built"
+    STILL_BUILDING = "its kernel was still being built in the background"
+
+    __hash__ = str.__hash__  # Enum's own hash is a Python call, and every bypassed op is counted under one of these.
+
+
+class Flush(StrEnum):
+    BLOCK = "a fusion block began or ended"
+    REQUESTED = "npufuse.flush() was called"
+    UNFUSED_OP = "an unfused op needed a pending result, or overwrote an input"
+    HOST_READ = "the host read a value (item, print, tolist, numpy, data_ptr, save)"
+    OPAQUE = "code that npufuse cannot see into ran (a custom op, a collective, a subclass, compiled code)"
+    THREAD = "work was handed to another thread or process"
+    SETTING = "a global setting changed (precision, denormals)"
+    STREAM = "the NPU's stream or device changed, or was waited for"
+    INDICES = "a small int64 result, which PyTorch may read directly"
+    QUEUE_FULL = "the queue reached its limit of calls"
+    MEMORY = "the queue was keeping too much freed memory alive"
+
+    __hash__ = str.__hash__
+
+
+class Refused(Exception):
+    """Raised while a call is lowered, to leave it to PyTorch."""
+
+    def __init__(self, reason: Refusal) -> None:
+        super().__init__(reason)
+        self.reason = reason

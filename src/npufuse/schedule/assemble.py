@@ -1,0 +1,89 @@
+"""Writes a group of stages as one size-free kernel, and the sizes and memory that this use of it has."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from npufuse.ir.axes import arrange
+from npufuse.ir.kernel import Geometry, Instr, Kernel, Operand, Step, Store
+from npufuse.ir.prims import DType
+from npufuse.ir.stage import Stage
+from npufuse.ir.view import View
+from npufuse.schedule.group import Group, must_store
+
+NAME_PARTS = 6
+_STEPS = {0: Step.ZERO, 1: Step.UNIT}
+
+
+class KernelCall(NamedTuple):
+    kernel: Kernel
+    views: tuple[View, ...]  # One for each operand, in the kernel's axes.
+    scalars: tuple[int, ...]  # Positions in the table of launch scalars.
+    calls: tuple[int, ...]  # The recorded calls that have a part in it.
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.views[0].shape, tuple(view.strides for view in self.views))
+
+
+def assemble(group: Group, names: Sequence[str]) -> KernelCall:
+    builder = _Builder()
+    stored: dict[View, None] = {}
+    for task in sorted(group.members, key=lambda task: task.position):
+        stage = group.members[task]
+        assert isinstance(stage, Stage)
+        builder.add(stage)
+        if must_store(task, group.members):
+            stored[stage.store] = None
+
+    operands = builder.operands
+    stores = tuple(Store(operands.setdefault(view, len(operands)), builder.memory[view]) for view in stored)
+    shape, axes = arrange([*stored, *operands], group.reduced)
+    if shape:
+        views = tuple(view.remap(shape, axes) for view in operands)
+    else:
+        views = tuple(view._replace(shape=(1,), strides=(1,)) for view in operands)
+    calls = tuple(sorted({node.call for node in group.members.values()}))
+    kernel = Kernel(
+        reduced=tuple(group.reduced[axis] for axis, _ in axes) or (False,),
+        operands=tuple(Operand(v.dtype, tuple(_STEPS.get(stride, Step.ANY) for stride in v.strides)) for v in views),
+        scalars=tuple(dtype for _, dtype in builder.scalars),
+        body=tuple(builder.body),
+        stores=stores,
+        name=_name([names[call] for call in calls]),
+    )
+    return KernelCall(kernel, views, tuple(slot for slot, _ in builder.scalars), calls)
+
+
+class _Builder:
+    """Joins bodies. A load of what an earlier stage stored becomes that value, and equal values are computed once."""
+
+    def __init__(self) -> None:
+        self.body: dict[Instr, int] = {}
+        self.memory: dict[View, int] = {}
+        self.operands: dict[View, int] = {}
+        self.scalars: dict[tuple[int, DType], int] = {}
+
+    def add(self, stage: Stage) -> None:
+        body = self.body
+        values: list[int] = []
+        for instr in stage.body:
+            prim, dtype, args, _ = instr
+            if args:
+                instr = Instr(prim, dtype, tuple([values[arg] for arg in args]))
+            elif prim == "scalar":
+                slot = self.scalars.setdefault((stage.scalars[instr.slot], dtype), len(self.scalars))
+                instr = Instr(prim, dtype, (), slot)
+            elif prim == "load":
+                view = stage.loads[instr.slot]
+                if view in self.memory:
+                    values.append(self.memory[view])
+                    continue
+                instr = Instr(prim, dtype, (), self.operands.setdefault(view, len(self.operands)))
+            values.append(body.setdefault(instr, len(body)))
+        self.memory[stage.store] = values[-1]
+
+
+def _name(ops: list[str]) -> str:
+    parts = list(dict.fromkeys(re.sub("[^A-Za-z0-9]+", "_", op).strip("_") for op in ops))
+    return "_".join(["npufuse", *parts[:NAME_PARTS], *["etc"] * (len(parts) > NAME_PARTS)])

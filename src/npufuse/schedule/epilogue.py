@@ -1,0 +1,53 @@
+"""Lets a matrix product write straight into the buffer that its epilogue fills."""
+
+from collections import defaultdict
+
+from npufuse.ir.stage import Graph, Node, Product
+from npufuse.ir.view import View
+from npufuse.schedule.group import Group, must_store
+
+
+def reuse_product_buffers(groups: list[Group], graph: Graph) -> None:
+    """Where a product is dead and one kernel alone reads it, renames its buffer to a like result of that kernel."""
+    products = [(group, node) for group in groups for node in group.members.values() if isinstance(node, Product)]
+    if not products:
+        return
+    users: defaultdict[int, dict[Group, None]] = defaultdict(dict)  # By buffer, in the order of running.
+    for group in groups:
+        for node in group.members.values():
+            for view in (node.store, *node.loads):
+                users[view.buffer][group] = None
+
+    taken = set()
+    for group, product in products:
+        buffer = product.store.buffer
+        if buffer in graph.live or buffer not in graph.fresh or len(users[buffer]) != 2:
+            continue
+        first, epilogue = users[buffer]
+        nodes = epilogue.members.values()
+        seen = {view for node in nodes for view in (node.store, *node.loads) if view.buffer == buffer}
+        if first is not group or len(seen) != 1 or any(isinstance(node, Product) for node in nodes):
+            continue
+        (view,) = seen
+        last_use = max(task.position for task, node in epilogue.members.items() if view in (node.store, *node.loads))
+        for task, node in epilogue.members.items():
+            target = node.store.buffer
+            if (
+                node.store == view._replace(buffer=target)
+                and target not in taken
+                and graph.fresh.get(target) == graph.fresh[buffer] == view.count * view.dtype.size
+                and next(iter(users[target])) is epilogue
+                and must_store(task, epilogue.members)
+                and all(t.position >= last_use for t, other in epilogue.members.items() if other.store.buffer == target)
+            ):
+                taken.add(target)
+                for member in (group, epilogue):
+                    member.members = {t: _renamed(n, buffer, target) for t, n in member.members.items()}
+                break
+
+
+def _renamed(node: Node, old: int, new: int) -> Node:
+    def rename(view: View) -> View:
+        return view._replace(buffer=new) if view.buffer == old else view
+
+    return node.over(tuple(map(rename, node.loads)), rename(node.store))
