@@ -7,7 +7,7 @@ import torch
 
 from npufuse.interpreter import TORCH_DTYPES, interpret
 from npufuse.ir.kernel import Geometry, Instr, Kernel, Operand, Step, Store
-from npufuse.ir.prims import BOOL, COMPARISONS, F32, F64, I32, I64, REDUCTIONS, cost
+from npufuse.ir.prims import BOOL, COMPARISONS, F32, F64, I32, I64, REDUCTIONS, U8, cost
 
 PATTERNS = ("pointwise", "row", "column")
 GUARD = 64  # Elements on each side of an operand that a launch must leave alone.
@@ -47,6 +47,8 @@ class Builder:
         return self._append("const", dtype, attr=repr(float(number) if dtype.is_float else int(number)))
 
     def cast(self, value, dtype):
+        if self.dtype(value) is F64 and dtype is U8:  # Eager goes through int64, whose low byte may differ.
+            value = self.cast(value, I64)
         for step in (self.dtype(value).wide, dtype.wide, dtype):
             if step is not self.dtype(value) and self.dtype(value) is not dtype:
                 value = self._append("cast", step, (value,))

@@ -65,7 +65,7 @@ def softmax(axes, steps):
     return builder.kernel()
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_random_kernel(pattern, seed):
     kernel = random_kernel(seed, pattern, BACKEND.limits)

@@ -21,7 +21,8 @@ from npufuse.ir.prims import EVERY_DTYPE, PRIMS
 INCLUDE = Path(__file__).with_name("include")
 
 # Each op must round as eager does, so a multiplication is never contracted with the addition after it.
-PORTABLE_FLAGS = ("-O2", "-pipe", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
+# Without -fno-tree-ter, GCC puts interleaved vectors back one after the other.
+PORTABLE_FLAGS = ("-O2", "-pipe", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-tree-ter")
 _NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 _MAX_STORES = 12
 

@@ -3,11 +3,13 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from npufuse.ir.kernel import Kernel, Store
+from npufuse.ir.kernel import Kernel, Step, Store
 from npufuse.ir.prims import REDUCTIONS, cost
 
-_WORTH_KEEPING = 12  # The cost from which a value is cheaper to write to scratch and read back than to recompute.
+_WORTH_KEEPING = 8  # The cost from which a value is cheaper to write to scratch and read back than to recompute.
 _WORTH_HOISTING = 4  # Likewise for a value that is written once and read in every row.
+_LONG_CHAIN = 16  # The cost of dependent instructions from which a core cannot overlap iterations by itself.
+_MAX_INTERLEAVED = 300  # The cost of a loop body beyond which compiling it would take too long.
 _COLUMN_BYTES = 32 << 10  # What a block of columns may keep, so that it stays in the first-level cache.
 _MIN_BLOCK, _MAX_BLOCK = 256, 4096
 
@@ -21,6 +23,8 @@ class Pass:
     values: list[int] = field(default_factory=list)  # The per-element values that it needs, in program order.
     fetched: set[int] = field(default_factory=set)  # Those of them that an earlier pass has saved.
     saved: list[int] = field(default_factory=list)
+    ways: int = 1  # How many vectors it takes at a time.
+    prefetched: list[int] = field(default_factory=list)  # The operands whose next row it brings into the cache.
 
 
 class Passes:
@@ -49,6 +53,9 @@ class Passes:
             store for store in kernel.stores if any(kernel.reduced) and not kernel.is_per_element(store)
         ]
         self.passes = self._plan_passes()
+        for each in self.passes:
+            each.ways = self._count_ways(each)
+        self._spread_prefetches()
         self.kept_columns = self._find_kept_columns()
 
     @property
@@ -69,6 +76,10 @@ class Passes:
             if value in found and value not in given:
                 found.update(arg for arg in self.kernel.body[value].args if arg in among)
         return sorted(found)
+
+    def read_by(self, each: Pass) -> set[int]:
+        """The values that a pass's instructions, reductions and stores take as input."""
+        return set(self._roots(each)).union(*(self.kernel.body[value].args for value in each.values))
 
     def _cost(self, values: Iterable[int]) -> int:
         prims = (self.kernel.body[value].prim for value in values)
@@ -91,7 +102,8 @@ class Passes:
         first_computed: dict[int, Pass] = {}
         for each in passes:
             roots = self._roots(each)
-            costly = {value for value in first_computed if self._is_worth_keeping(value)}
+            saved = {value for earlier in passes for value in earlier.saved}
+            costly = saved | {value for value in first_computed if self._is_worth_keeping(value, saved)}
             each.values = self.needed(roots, self.per_element, costly)
             each.fetched = costly.intersection(each.values)
             for value in each.values:
@@ -103,17 +115,42 @@ class Passes:
     def _roots(self, each: Pass) -> list[int]:
         return [self.kernel.body[value].args[0] for value in each.reductions] + [store.value for store in each.stores]
 
-    def _is_worth_keeping(self, value: int) -> bool:
+    def _is_worth_keeping(self, value: int, saved: Collection[int]) -> bool:
         if self.has_columns or not self.kernel.spans[value] >> self.last:
             return False
-        return self._cost(self.needed([value], self.per_element)) >= _WORTH_KEEPING
+        return self._cost(self.needed([value], self.per_element, saved)) >= _WORTH_KEEPING
+
+    def _count_ways(self, each: Pass) -> int:
+        """Interleaves several vectors' instructions where one vector's would mostly wait for each other."""
+        kernel = self.kernel
+        chains: dict[int, int] = {}
+        for value in each.values:
+            prim, _, args, _ = kernel.body[value]
+            chains[value] = 0 if value in each.fetched else cost(prim) + max([0, *(chains.get(a, 0) for a in args)])
+        is_strided = any(operand.steps[-1] is Step.ANY for operand in kernel.operands)
+        if self.has_columns or is_strided or max(chains.values(), default=0) < _LONG_CHAIN:
+            return 1
+        choices = (4, 2) if kernel.rank == 1 else (2,)  # Rows may be short, and the vectors beyond their end are waste.
+        return next((ways for ways in choices if ways * self._cost(each.values) <= _MAX_INTERLEAVED), 1)
+
+    def _spread_prefetches(self) -> None:
+        """Passes after the first find their row in the cache, so memory would idle unless they fetched the next."""
+        if self.has_columns or len(self.passes) < 2 or self.swept[0] == 0:
+            return
+        streams = [
+            index
+            for index, (_, steps) in enumerate(self.kernel.operands)
+            if steps[-1] is Step.UNIT and steps[self.swept[0] - 1] is Step.ANY
+        ]
+        for turn, operand in enumerate(streams, 1):
+            self.passes[turn % len(self.passes)].prefetched.append(operand)
 
     def _find_kept_columns(self) -> list[int]:
         """The per-column values that are read outside the loop that computes them."""
         body, depths = self.kernel.body, self.kernel.depths
         read = {store.value for store in self.final_stores if depths[store.value] < len(self.passes)}
         for each in self.passes:
-            read.update(self._roots(each), *(body[value].args for value in each.values))
+            read |= self.read_by(each)
         for value in self.per_column:
             read.update(arg for arg in body[value].args if depths[arg] < depths[value])
         return sorted(read & self.per_column)

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import reduce
 
 from npufuse.backends.cpu.passes import Pass, Passes
+from npufuse.backends.cpu.rounding import roundings
 from npufuse.ir.kernel import Instr, Kernel, Step, Store
-from npufuse.ir.prims import COMPARISONS, F64, I64, REDUCTIONS, DType
+from npufuse.ir.prims import BF16, COMPARISONS, F32, F64, I64, REDUCTIONS, DType
 
 _SUFFIXES = dict(zip(DType, ("bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"), strict=True))
 _ELEMENTARY = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "pow", "fmod"})
@@ -39,6 +41,8 @@ class _Renderer:
         self.plan = Passes(kernel)
         self.last = kernel.rank - 1
         self.saved = [value for each in self.plan.passes for value in each.saved]
+        self.roundings = roundings(kernel)
+        self.way = 0  # Which of the vectors that the innermost loop takes at a time is being written.
         self.lines: list[str] = []
         self.indent = 0
 
@@ -90,11 +94,15 @@ class _Renderer:
                 for value in plan.kept_columns:
                     self._line(f"{self._type(value)} v{value}[{plan.block} / LANES];")
             self._line('_Static_assert(sizeof *columns <= SCRATCH_BYTES, "a block of columns must fit the scratch");')
+        outer_sizes = "".join(f"n{axis} * " for axis in plan.swept[:-1])
         if self.saved:
             fields = " ".join(f"{self._type(value)} v{value};" for value in self.saved)
-            vectors = " * ".join([f"(n{self.last} + LANES - 1) / LANES", *(f"n{axis}" for axis in plan.swept[:-1])])
-            self._line(f"struct {{ {fields} }} *const row = box->scratch;")
-            self._line(f"const int row_fits = {vectors} * sizeof *row <= SCRATCH_BYTES;")
+            ways = max(each.ways for each in plan.passes)
+            self._line(f"struct {{ {fields} }} *const scratch = box->scratch;")
+            self._line(f"const int64_t row_vectors = ((n{self.last} - 1) / ({ways} * LANES) + 1) * {ways};")
+            self._line(f"const int row_fits = {outer_sizes}row_vectors * sizeof *scratch <= SCRATCH_BYTES;")
+        if any(each.prefetched for each in plan.passes):
+            self._line(f"const int rows_ahead = {outer_sizes}n{self.last} <= MAX_PREFETCHED_ROW;")
 
     def _row_passes(self) -> None:
         plan = self.plan
@@ -123,7 +131,7 @@ class _Renderer:
         is_final = depth == len(plan.passes)
         if not (values or starting or is_final):
             return
-        with self._loops([self.last], []):
+        with self._block(""), self._lane_loop(1):
             read = [arg for value in values if value not in plan.reductions for arg in self.kernel.body[value].args]
             read += [store.value for store in plan.final_stores if is_final]
             self._fetch_columns(set(read).difference(values))
@@ -137,36 +145,41 @@ class _Renderer:
                 self._final_stores()
 
     def _sweep(self, each: Pass) -> None:
-        kernel, plan = self.kernel, self.plan
-        inputs = [kernel.body[value].args[0] for value in each.reductions]
+        plan = self.plan
         # What stands in for a fetched value when the row does not fit may need values from the outer loops.
         hoisted = [value for value in plan.needed(each.values, plan.per_element) if not self._is_innermost(value)]
-        with ExitStack() as stack:
-            if len(plan.passes) > 1:
-                stack.enter_context(self._block(""))
+        with self._block(""), self._loops(range(plan.swept[0], self.last), hoisted):
             if each.saved or each.fetched:
-                self._line("int64_t j = 0;")
-            stack.enter_context(self._loops(range(plan.swept[0], kernel.rank), hoisted))
+                index = reduce(lambda outer, axis: f"({outer} * n{axis} + i{axis})", plan.swept[:-1], "0")
+                self._line(f"__auto_type const row = scratch + {index} * row_vectors;")
+            self._sweep_lanes(each)
 
-            read = inputs + [arg for value in each.values for arg in kernel.body[value].args]
-            self._fetch_columns(read + [store.value for store in each.stores])
+    def _sweep_lanes(self, each: Pass) -> None:
+        with self._lane_loop(each.ways):
+            self._fetch_columns(self.plan.read_by(each))
             for value in filter(self._is_innermost, each.values):
-                if value in each.fetched:
-                    self._fetch_or_recompute(value)
-                else:
-                    self._define([value])
-            for value in each.saved:
-                self._line(f"if (row_fits) row[j].v{value} = v{value};")
-            for value, source in zip(each.reductions, inputs, strict=True):
-                # A dead lane of a column is never stored, so it needs no mask.
-                total, lanes = (
-                    (f"columns->total{value}[j]", "tail(LANES)") if plan.has_columns else (f"total{value}", "t")
-                )
-                self._line(f"{total} = fold_{self._reduction(value)}({total}, v{source}, {lanes});")
-            for store in each.stores:
-                self._store(store)
-            if each.saved or each.fetched:
-                self._line("j++;")
+                for _ in self._ways(each.ways):
+                    if value in each.fetched:
+                        self._fetch_or_recompute(value)
+                    else:
+                        self._define([value])
+            for _ in self._ways(each.ways):
+                self._consume(each)
+
+    def _consume(self, each: Pass) -> None:
+        for value in each.saved:
+            self._line(f"if (row_fits) row[{self._slot}].v{value} = {self._name(value)};")
+        for value in each.reductions:
+            # A dead lane of a column is never stored, so it needs no mask.
+            total, lanes = f"total{value}", self._tail
+            if self.plan.has_columns:
+                total, lanes = f"columns->{total}[j]", "FULL_TAIL"
+            source = self._name(self.kernel.body[value].args[0])
+            self._line(f"{total} = fold_{self._reduction(value)}({total}, {source}, {lanes});")
+        for store in each.stores:
+            self._store(store)
+        for operand in each.prefetched:
+            self._line(f"prefetch({self._address(operand)} + rows_ahead * s{operand}_{self.plan.swept[0] - 1});")
 
     def _fetch_columns(self, values: Collection[int]) -> None:
         for value in self.plan.kept_columns:
@@ -175,7 +188,8 @@ class _Renderer:
 
     def _fetch_or_recompute(self, value: int) -> None:
         *steps, _ = filter(self._is_innermost, self.plan.needed([value], self.plan.per_element))
-        with self._block(f"const {self._type(value)} v{value} = row_fits ? row[j].v{value} : (", ");", gap=""):
+        fetch = f"USUALLY(row_fits) ? row[{self._slot}].v{value}"
+        with self._block(f"const {self._type(value)} {self._name(value)} = {fetch} : (", ");", gap=""):
             self._define(steps)
             self._line(f"{self._expression(value)};")
 
@@ -187,15 +201,15 @@ class _Renderer:
 
     def _store(self, store: Store) -> None:
         dtype, steps = self.kernel.operands[store.operand]
-        suffix, address = _SUFFIXES[dtype], self._address(store.operand)
+        suffix, address, value = _SUFFIXES[dtype], self._address(store.operand), self._name(store.value)
         if steps[-1] is Step.ANY:
-            self._line(f"scatter_{suffix}({address}, s{store.operand}_{self.last}, v{store.value}, t);")
+            self._line(f"scatter_{suffix}({address}, s{store.operand}_{self.last}, {value}, {self._tail});")
         else:
-            self._line(f"store_{suffix}({address}, v{store.value}, {'t' if steps[-1] else 'tail(1)'});")
+            self._line(f"store_{suffix}({address}, {value}, {self._tail if steps[-1] else 'tail(1)'});")
 
     def _define(self, values: Iterable[int]) -> None:
         for value in values:
-            self._line(f"const {self._type(value)} v{value} = {self._expression(value)};")
+            self._line(f"const {self._type(value)} {self._name(value)} = {self._expression(value)};")
 
     def _expression(self, value: int) -> str:
         instr = self.kernel.body[value]
@@ -203,10 +217,10 @@ class _Renderer:
         if prim == "load":
             step, address = self.kernel.operands[instr.slot].steps[-1], self._address(instr.slot)
             if step is Step.ANY:
-                return f"gather_{suffix}({address}, s{instr.slot}_{self.last}, t)"
-            return f"load_{suffix}({address}, t)" if step else f"splat_{suffix}(*({address}))"
+                return f"gather_{suffix}({address}, s{instr.slot}_{self.last}, {self._tail})"
+            return f"load_{suffix}({address}, {self._tail})" if step else f"splat_{suffix}(*({address}))"
         if prim == "scalar":
-            return f"splat_{suffix}(box->scalars[{instr.slot}].{'real' if instr.dtype.is_float else 'whole'})"
+            return f"{'scalar' if instr.dtype is F32 else 'splat'}_{suffix}(box->scalars[{instr.slot}].{'real' if instr.dtype.is_float else 'whole'})"
         if prim == "const":
             return f"splat_{suffix}({_literal(instr)})"
         if prim in REDUCTIONS:
@@ -215,17 +229,39 @@ class _Renderer:
                 f"lanes_{name}(columns->total{value}[j])" if self.plan.has_columns else f"across_{name}(total{value})"
             )
         source = _SUFFIXES[self.kernel.body[instr.args[0]].dtype]
-        function = (
-            f"cast_{source}_{suffix}" if prim == "cast" else f"{prim}_{source if prim in COMPARISONS else suffix}"
-        )
-        return f"{function}({', '.join(f'v{arg}' for arg in instr.args)})"
+        function = f"{prim}_{source if prim in COMPARISONS else suffix}"
+        if prim == "cast":
+            how = self.roundings[instr.args[0]].name.lower() if instr.dtype is BF16 else "cast"
+            function = f"{how}_{source}_{suffix}"
+        return f"{function}({', '.join(map(self._name, instr.args))})"
 
     def _address(self, operand: int) -> str:
         terms = [f"p{operand}"]
         for axis, step in enumerate(self.kernel.operands[operand].steps):
             if step:
-                terms.append(f"i{axis}" if step is Step.UNIT else f"i{axis} * s{operand}_{axis}")
+                terms.append(self._index(axis) + ("" if step is Step.UNIT else f" * s{operand}_{axis}"))
         return " + ".join(terms)
+
+    def _ways(self, count: int) -> Iterator[int]:
+        """Repeats what the caller writes, once for each vector that the innermost loop takes at a time."""
+        for way in range(count):
+            self.way = way
+            yield way
+        self.way = 0
+
+    def _index(self, axis: int) -> str:
+        return f"(i{axis} + {self.way} * LANES)" if self.way and axis == self.last else f"i{axis}"
+
+    def _name(self, value: int) -> str:
+        return f"v{value}_{self.way}" if self.way and self._is_innermost(value) else f"v{value}"
+
+    @property
+    def _tail(self) -> str:
+        return f"t{self.way}"
+
+    @property
+    def _slot(self) -> str:
+        return f"j + {self.way}" if self.way else "j"
 
     def _type(self, value: int) -> str:
         return f"v_{_SUFFIXES[self.kernel.body[value].dtype]}"
@@ -242,14 +278,19 @@ class _Renderer:
         """Opens a loop for each axis, and defines each of `values` in the loop over the last axis that it spans."""
         with ExitStack() as stack:
             for axis in axes:
-                i, n = f"i{axis}", f"n{axis}"
-                if axis < self.last:
-                    stack.enter_context(self._block(f"for (int64_t {i} = 0; {i} < {n}; {i}++)"))
-                else:
-                    start, step = (", j = 0", ", j++") if self.plan.has_columns else ("", "")
-                    stack.enter_context(self._block(f"for (int64_t {i} = 0{start}; {i} < {n}; {i} += LANES{step})"))
-                    self._line(f"const tail_t t = tail({n} - {i});")
+                stack.enter_context(self._block(f"for (int64_t i{axis} = 0; i{axis} < n{axis}; i{axis}++)"))
                 self._define(value for value in values if self.kernel.spans[value].bit_length() == axis + 1)
+            yield
+
+    @contextmanager
+    def _lane_loop(self, ways: int) -> Iterator[None]:
+        """Opens the loop over the last axis. Its one body serves the last, partial vectors too, to compile quickly."""
+        i, n, stride = f"i{self.last}", f"n{self.last}", "LANES" if ways == 1 else f"{ways} * LANES"
+        self._line(f"tail_t {', '.join(f't{way} = FULL_TAIL' for way in range(ways))};")
+        with self._block(f"for (int64_t {i} = 0, j = 0; {i} < {n}; {i} += {stride}, j += {ways})"):
+            with self._block(f"if (RARELY({i} > {n} - {stride}))"):
+                for way in self._ways(ways):
+                    self._line(f"SET_TAIL(t{way}, {n} - {self._index(self.last)});")
             yield
 
     @contextmanager

@@ -58,7 +58,7 @@ static const int64_t lane_numbers_64[8] = {0, 1, 2, 3, 4, 5, 6, 7};
     static const merge_t merge_##name = kind;                                                \
     ACCUMULATE v_##T start_##name(void) { return splat_##T(identity); }                      \
     ACCUMULATE v_##T fold_##name(v_##T total, v_##T v, tail_t t) {                           \
-        return combine(total, where_##T(live(t), v, start_##name()));                        \
+        return combine(live_or_##T(t, v, start_##name()), total);                            \
     }                                                                                        \
     ACCUMULATE v_##T lanes_##name(v_##T total) { return total; }                             \
     ACCUMULATE v_##T across_##name(v_##T total) {                                            \
@@ -93,7 +93,7 @@ ACCUMULATE total_sum_f64 add_with_error(total_sum_f64 total, v_f64 v) {
 }
 ACCUMULATE total_sum_f64 start_sum_f64(void) { return (total_sum_f64){splat_f64(0), splat_f64(0)}; }
 ACCUMULATE total_sum_f64 fold_sum_f64(total_sum_f64 total, v_f64 v, tail_t t) {
-    return add_with_error(total, where_f64(live(t), v, splat_f64(0)));
+    return add_with_error(total, live_or_f64(t, v, splat_f64(0)));
 }
 ACCUMULATE v_f64 lanes_sum_f64(total_sum_f64 total) {
     // An infinite sum makes its error NaN.
@@ -112,7 +112,7 @@ typedef v_f64 total_sum_f32;
 
 ACCUMULATE v_f64 start_sum_f32(void) { return splat_f64(0); }
 ACCUMULATE v_f64 fold_sum_f32(v_f64 total, v_f32 v, tail_t t) {
-    return total + cast_f32_f64(where_f32(live(t), v, splat_f32(0)));
+    return total + cast_f32_f64(live_or_f32(t, v, splat_f32(0)));
 }
 ACCUMULATE v_f32 lanes_sum_f32(v_f64 total) { return cast_f64_f32(total); }
 ACCUMULATE v_f32 across_sum_f32(v_f64 total) {
@@ -137,7 +137,7 @@ typedef union {
 ACCUMULATE half_f64 add_halves(half_f64 a, half_f64 b) { return a + b; }
 ACCUMULATE total_sum_f32 start_sum_f32(void) { return (total_sum_f32){{0}, {0}}; }
 ACCUMULATE total_sum_f32 fold_sum_f32(total_sum_f32 total, v_f32 v, tail_t t) {
-    const doubles_t wide = {__builtin_convertvector(where_f32(live(t), v, splat_f32(0)), whole_f64)};
+    const doubles_t wide = {__builtin_convertvector(live_or_f32(t, v, splat_f32(0)), whole_f64)};
     return (total_sum_f32){total.low + wide.halves.low, total.high + wide.halves.high};
 }
 ACCUMULATE v_f32 lanes_sum_f32(total_sum_f32 total) {

@@ -45,6 +45,7 @@
 #endif
 
 #define VECTOR_FN static inline __attribute__((always_inline, unused))
+#define USUALLY(condition) __builtin_expect(!!(condition), 1)
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
 
 typedef uint8_t s_bool, s_u8;
@@ -116,11 +117,30 @@ typedef v_u64 packed64;
 VECTOR_FN v_i32 widen_u8(packed8 r) { return ASM1(v_i32, "vpmovzxbd %1, %0", r); }
 VECTOR_FN v_i32 widen_i8(packed8 r) { return ASM1(v_i32, "vpmovsxbd %1, %0", r); }
 VECTOR_FN v_i32 widen_i16(packed16 r) { return ASM1(v_i32, "vpmovsxwd %1, %0", r); }
-VECTOR_FN v_i32 widen_high(packed16 r) { return (v_i32)(ASM1(v_u32, "vpmovzxwd %1, %0", r) << 16); }
 #if defined(NPUFUSE_AVX512)
+// One permute of 16-bit words does the work of a conversion and a shift. It names `packed16` at the width of `v_i32`.
+#if LANES == 16
+#define AS_WIDE(operand) "%g" #operand
+#else
+#define AS_WIDE(operand) "%t" #operand
+#endif
+#define WORD_FOR_HIGH_HALF(i) (i << 16)
+#define HIGH_HALF(i) (2 * i + 1)
+VECTOR_FN v_i32 widen_high(packed16 r) {
+    v_i32 wide;
+    __asm__("vpermw " AS_WIDE(2) ", %1, %0%{%3%}%{z%}"
+            : "=v"(wide)
+            : "v"((v_i32){EACH_LANE(WORD_FOR_HIGH_HALF)}), "v"(r), "Yk"(0xaaaaaaaau));
+    return wide;
+}
+VECTOR_FN packed16 narrow_high(v_i32 v) {
+    const packed16 words = {EACH_LANE(HIGH_HALF)};
+    return ASM2(packed16, "vpermw %2, " AS_WIDE(1) ", " AS_WIDE(0), words, v);
+}
 VECTOR_FN packed16 narrow16(v_i32 v) { return ASM1(packed16, "vpmovdw %1, %0", v); }
 VECTOR_FN packed8 narrow8(v_i32 v) { return ASM1(packed8, "vpmovdb %1, %0", v); }
 #else
+VECTOR_FN v_i32 widen_high(packed16 r) { return (v_i32)(ASM1(v_u32, "vpmovzxwd %1, %0", r) << 16); }
 VECTOR_FN packed16 narrow16(v_i32 v) {
 #if LANES == 8
     return ASM2(packed16, "vpackssdw %2, %x1, %0", v, ASM1(packed16, "vextracti128 $1, %1, %0", v));
@@ -149,6 +169,10 @@ VECTOR_FN v_i32 widen_i8(packed8 r) { return widen_i16(ASM1(packed16, "sxtl %0.8
 VECTOR_FN v_i32 widen_u8(packed8 r) { return widen_i16(ASM1(packed16, "uxtl %0.8h, %1.8b", r)); }
 VECTOR_FN packed16 narrow16(v_i32 v) { return ASM1(packed16, "xtn %0.4h, %1.4s", PACK32(v)); }
 VECTOR_FN packed8 narrow8(v_i32 v) { return ASM1(packed8, "xtn %0.8b, %1.8h", narrow16(v)); }
+#endif
+
+#ifndef NPUFUSE_AVX512
+VECTOR_FN packed16 narrow_high(v_i32 v) { return narrow16(v >> 16); }
 #endif
 
 VECTOR_FN int any_lane(v_bool mask) {

@@ -1,156 +1,10 @@
-// Memory access, casts and the simple primitives, on vectors of LANES elements.
+// Casts and the simple primitives, on vectors of LANES elements.
 //
 // For each type T, `s_T` is an element in memory and `v_T` a vector in a register. A kernel that has 64-bit values
 // defines NPUFUSE_64_BIT before it includes this file.
 #pragma once
 
-#include "target.h"
-
-// ---- Tails: the first min(n, LANES) lanes, for n >= 1. Loads put zeros in the other lanes.
-
-#define LANE_INDEX(i) i
-#ifdef NPUFUSE_AVX512
-typedef uint16_t tail_t;  // One bit for each lane.
-#define FULL_TAIL ((1 << LANES) - 1)
-#define TAIL_COUNT(t) __builtin_popcount(t)
-VECTOR_FN tail_t tail(int64_t n) { return (tail_t)~(~0u << (n < LANES ? n : LANES)); }
-VECTOR_FN v_bool live(tail_t t) {
-    v_bool mask = ~(v_bool){0};
-    if (!(__builtin_constant_p(t) && t == FULL_TAIL)) __asm__("vpmovm2d %1, %0" : "=v"(mask) : "k"(t));
-    return mask;
-}
-#else
-typedef int32_t tail_t;  // The number of lanes.
-#define FULL_TAIL LANES
-#define TAIL_COUNT(t) (t)
-VECTOR_FN tail_t tail(int64_t n) { return n < LANES ? (tail_t)n : LANES; }
-VECTOR_FN v_bool live(tail_t t) { return (v_i32){EACH_LANE(LANE_INDEX)} < t; }
-#endif
-
-// ---- Memory, by element size.
-
-#ifdef NPUFUSE_AVX512
-#define MASKED_ACCESS(B, element, name)                                                                      \
-    typedef element masked##B __attribute__((vector_size(sizeof(packed##B))));                               \
-    VECTOR_FN packed##B read_part##B(const void* p, tail_t t) {                                              \
-        return (packed##B)__builtin_ia32_loaddqu##name##_mask(p, (masked##B){0}, t);                         \
-    }                                                                                                        \
-    VECTOR_FN void write_part##B(void* p, packed##B r, tail_t t) {                                           \
-        __builtin_ia32_storedqu##name##_mask(p, (masked##B)r, t);                                            \
-    }
-MASKED_ACCESS(8, char, qi128)
-#if LANES == 16
-MASKED_ACCESS(16, short, hi256)
-MASKED_ACCESS(32, int, si512)
-#else
-MASKED_ACCESS(16, short, hi128)
-MASKED_ACCESS(32, int, si256)
-MASKED_ACCESS(64, long long, di512)
-#endif
-#define IS_PARTIAL(t) !(__builtin_constant_p(t) && t == FULL_TAIL)
-#define READ_PART(B, p, t) read_part##B(p, t)
-#define WRITE_PART(B, p, r, t) write_part##B(p, r, t)
-#else
-#define IS_PARTIAL(t) RARELY(t != FULL_TAIL)
-#define READ_PART(B, p, t) gather_part##B(p, 1, t)
-#define WRITE_PART(B, p, r, t) scatter_part##B(p, 1, r, t)
-#endif
-
-// Hides a pointer from the optimiser. It would otherwise turn a short loop into a call to memcpy, which spills every
-// vector register, or keep one offset for each lane, which spills the others.
-#define OPAQUE(p) ({ __asm__("" : "+r"(p)); p; })
-#define GATHER_LANE(i) lane##i = *(i ? (p += stride, OPAQUE(p)) : p)
-#define GATHERED_LANE(i) lane##i
-#define SCATTER_LANE(i) *(i ? (p += stride, OPAQUE(p)) : p) = r[i]
-
-// Strided access goes lane by lane: the gather instructions are no faster on AMD, or on Intel with current microcode.
-#define PACKED_ACCESS(B)                                                                                     \
-    typedef uint##B##_t raw##B __attribute__((may_alias));                                                   \
-    VECTOR_FN packed##B gather_part##B(const raw##B* p, int64_t stride, tail_t t) {                          \
-        union { packed##B all; uint##B##_t lane[LANES]; } r = {{0}};                                         \
-        for (int i = 0; i < TAIL_COUNT(t); i++, p += stride) r.lane[i] = *OPAQUE(p);                         \
-        return r.all;                                                                                        \
-    }                                                                                                        \
-    VECTOR_FN void scatter_part##B(raw##B* p, int64_t stride, packed##B all, tail_t t) {                     \
-        union { packed##B all; uint##B##_t lane[LANES]; } r = {all};                                         \
-        for (int i = 0; i < TAIL_COUNT(t); i++, p += stride) *OPAQUE(p) = r.lane[i];                         \
-    }                                                                                                        \
-    VECTOR_FN packed##B gather##B(const raw##B* p, int64_t stride, tail_t t) {                               \
-        if (RARELY(t != FULL_TAIL)) return gather_part##B(p, stride, t);                                     \
-        uint##B##_t EACH_LANE(GATHER_LANE);                                                                  \
-        return (packed##B){EACH_LANE(GATHERED_LANE)};                                                        \
-    }                                                                                                        \
-    VECTOR_FN void scatter##B(raw##B* p, int64_t stride, packed##B r, tail_t t) {                            \
-        if (RARELY(t != FULL_TAIL)) scatter_part##B(p, stride, r, t);                                        \
-        else EACH_LANE(SCATTER_LANE);                                                                        \
-    }                                                                                                        \
-    VECTOR_FN packed##B read##B(const raw##B* p, tail_t t) {                                                 \
-        if (IS_PARTIAL(t)) return READ_PART(B, p, t);                                                        \
-        union { packed##B all; four_words words; two_quads quads; } r;                                       \
-        if (B * LANES == 16) r.words = (four_words){*(const unaligned16*)p};                                 \
-        else if (B * LANES == 32) r.words = (four_words){*(const unaligned32*)p};                            \
-        else if (B * LANES == 64) r.quads = (two_quads){*(const unaligned64*)p};                             \
-        else r.all = *(const unaligned_packed##B*)p;                                                         \
-        return r.all;                                                                                        \
-    }                                                                                                        \
-    VECTOR_FN void write##B(raw##B* p, packed##B all, tail_t t) {                                            \
-        union { packed##B all; four_words words; two_quads quads; } r = {all};                               \
-        if (IS_PARTIAL(t)) WRITE_PART(B, p, all, t);                                                         \
-        else if (B * LANES == 16) *(unaligned16*)p = (uint16_t)r.words[0];                                   \
-        else if (B * LANES == 32) *(unaligned32*)p = r.words[0];                                             \
-        else if (B * LANES == 64) *(unaligned64*)p = r.quads[0];                                             \
-        else *(unaligned_packed##B*)p = all;                                                                 \
-    }
-
-#define UNALIGNED __attribute__((aligned(1), may_alias))
-typedef uint16_t unaligned16 UNALIGNED;
-typedef uint32_t unaligned32 UNALIGNED;
-typedef uint64_t unaligned64 UNALIGNED;
-typedef packed8 unaligned_packed8 UNALIGNED;
-typedef packed16 unaligned_packed16 UNALIGNED;
-typedef packed32 unaligned_packed32 UNALIGNED;
-PACKED_ACCESS(8)
-PACKED_ACCESS(16)
-PACKED_ACCESS(32)
-#ifdef NPUFUSE_64_BIT
-typedef packed64 unaligned_packed64 UNALIGNED;
-PACKED_ACCESS(64)
-#endif
-
-// ---- Memory, by type. `unpack` makes a vector of the packed `r`, `pack` does the reverse to `v`, and `lane` is what a
-// lane holds for the element `x`.
-
-#define SPLAT_LANE(i) value
-#define TYPED_ACCESS(T, B, unpack, pack, lane)                                                               \
-    VECTOR_FN v_##T load_##T(const s_##T* p, tail_t t) {                                                     \
-        packed##B r = read##B((const raw##B*)p, t);                                                          \
-        return unpack;                                                                                       \
-    }                                                                                                        \
-    VECTOR_FN v_##T gather_##T(const s_##T* p, int64_t stride, tail_t t) {                                   \
-        packed##B r = gather##B((const raw##B*)p, stride, t);                                                \
-        return unpack;                                                                                       \
-    }                                                                                                        \
-    VECTOR_FN void store_##T(s_##T* p, v_##T v, tail_t t) { write##B((raw##B*)p, pack, t); }                 \
-    VECTOR_FN void scatter_##T(s_##T* p, int64_t stride, v_##T v, tail_t t) {                                \
-        scatter##B((raw##B*)p, stride, pack, t);                                                             \
-    }                                                                                                        \
-    VECTOR_FN v_##T splat_##T(s_##T x) {                                                                     \
-        __auto_type value = lane;                                                                            \
-        return (v_##T){EACH_LANE(SPLAT_LANE)};                                                               \
-    }
-
-TYPED_ACCESS(bool, 8, widen_u8(r) > 0, narrow8(v & 1), -(x != 0))
-TYPED_ACCESS(u8, 8, widen_u8(r), narrow8(v), x)
-TYPED_ACCESS(i8, 8, widen_i8(r), narrow8(v & 0xff), x)
-TYPED_ACCESS(i16, 16, widen_i16(r), narrow16(v), x)
-TYPED_ACCESS(f16, 16, r, v, x)
-TYPED_ACCESS(bf16, 16, widen_high(r), narrow16(v >> 16), (int32_t)((uint32_t)x << 16))
-TYPED_ACCESS(i32, 32, UNPACK32(v_i32, r), PACK32(v), x)
-TYPED_ACCESS(f32, 32, UNPACK32(v_f32, r), PACK32(v), x)
-#ifdef NPUFUSE_64_BIT
-TYPED_ACCESS(i64, 64, (v_i64)r, PACK64(v), x)
-TYPED_ACCESS(f64, 64, (v_f64)r, PACK64(v), x)
-#endif
+#include "access.h"
 
 // ---- Primitives. `select_T` is `where_T` with a mask as wide as T, which is what a C comparison of two v_T gives.
 
@@ -170,6 +24,18 @@ VECTOR_FN v_bool mask_to_bool64(v_i64 mask) { return cast_i64_i32(mask); }
 VECTOR_FN v_i64 bool_to_mask64(v_bool mask) { return cast_i32_i64(mask); }
 #endif
 
+// `v` in the live lanes, and `other` in the rest.
+#ifdef NPUFUSE_AVX512
+#define LIVE_OR(T, B, t, v, other)                                                                           \
+    __asm__("vpblendm" X86_WORD##B " %1, %2, %0%{%3%}" : "=v"(v) : "v"(v), "v"(other), "Yk"(t));              \
+    return v;
+#define X86_WORD32 "d"
+#define X86_WORD64 "q"
+#else
+#define LIVE_OR(T, B, t, v, other)                                                                           \
+    return IS_PARTIAL(t) ? where_##T((v_i32){EACH_LANE(LANE_INDEX)} < t, v, other) : v;
+#endif
+
 #define BIT_PRIMS(T)                                                                                         \
     VECTOR_FN v_##T and_##T(v_##T a, v_##T b) { return a & b; }                                              \
     VECTOR_FN v_##T or_##T(v_##T a, v_##T b) { return a | b; }                                               \
@@ -182,6 +48,7 @@ VECTOR_FN v_i64 bool_to_mask64(v_bool mask) { return cast_i32_i64(mask); }
         return (v_##T)((mask & (v_i##B)a) | (~mask & (v_i##B)b));                                            \
     }                                                                                                        \
     VECTOR_FN v_##T where_##T(v_bool c, v_##T a, v_##T b) { return select_##T(bool_to_mask##B(c), a, b); }   \
+    VECTOR_FN v_##T live_or_##T(tail_t t, v_##T v, v_##T other) { LIVE_OR(T, B, t, v, other) }               \
     VECTOR_FN v_##T neg_##T(v_##T a) { return (v_##T)(-(math)a); }                                           \
     VECTOR_FN v_##T add_##T(v_##T a, v_##T b) { return (v_##T)((math)a + (math)b); }                         \
     VECTOR_FN v_##T sub_##T(v_##T a, v_##T b) { return (v_##T)((math)a - (math)b); }                         \
@@ -280,18 +147,32 @@ VECTOR_FN v_f32 cast_i32_f32(v_i32 v) { return __builtin_convertvector(v, v_f32)
 VECTOR_FN v_i32 cast_f32_i32(v_f32 v) { return UNARY(v_i32, 32, "cvttps2dq", "fcvtzs", v); }
 VECTOR_FN v_f32 cast_bf16_f32(v_bf16 v) { return (v_f32)v; }
 
-// Adds just under half a unit, or exactly half to an odd number. The hardware's conversion flushes subnormals.
-VECTOR_FN v_bf16 cast_f32_bf16(v_f32 v) {
-    v_u32 bits = (v_u32)v, rounded = bits + 0x7fff;
+// Ties go to even. This is integer code because the hardware's conversion flushes subnormals. A NaN survives it only if
+// its low 16 bits are clear; rounding.py finds the values of which that is known.
+VECTOR_FN v_u32 carry_into_bf16(v_f32 v) {
+    v_u32 bits = (v_u32)v;
 #ifdef NPUFUSE_AVX512
-    uint16_t odd;
-    __asm__("vptestmd %2, %1, %0" : "=Yk"(odd) : "v"(bits), "v"(splat_i32(0x10000)));
-    __asm__("vpaddd %2, %1, %0%{%3%}" : "+v"(rounded) : "v"(bits), "v"(splat_i32(0x8000)), "Yk"(odd));
-    rounded = UPDATE2(v_u32, "vfixupimmps $0, %2, %1, %0", rounded, v, splat_i32(0x22));  // A NaN is only made quiet.
+    uint16_t inexact_or_odd;
+    __asm__("vptestmd %2, %1, %0" : "=Yk"(inexact_or_odd) : "v"(bits), "v"(splat_i32(0x17fff)));
+    __asm__("vpaddd %1, %0, %0%{%2%}" : "+v"(bits) : "v"(splat_i32(0x8000)), "Yk"(inexact_or_odd));
+    return bits;
 #else
-    rounded = (rounded + (bits >> 16 & 1)) | (v_u32)(v != v);
+    return (bits + 0x7fff) + (bits >> 16 & 1);
 #endif
-    return (v_bf16)(rounded & 0xffff0000);
+}
+VECTOR_FN v_f32 scalar_f32(double x) {
+    v_f32 v = splat_f32(x);
+    return (v_f32)((v_i32)v & ((v == v) | -0x10000));  // The conversion has made a NaN quiet, so it stays one.
+}
+VECTOR_FN v_bf16 exact_f32_bf16(v_f32 v) { return (v_bf16)v; }
+VECTOR_FN v_bf16 tame_f32_bf16(v_f32 v) { return (v_bf16)carry_into_bf16(v) & -0x10000; }
+VECTOR_FN v_bf16 cast_f32_bf16(v_f32 v) {
+#ifdef NPUFUSE_AVX512
+    const v_i32 quiet_any_nan = splat_i32(0x22);
+    return UPDATE2(v_bf16, "vfixupimmps $0, %2, %1, %0", carry_into_bf16(v), v, quiet_any_nan) & -0x10000;
+#else
+    return ((v_bf16)carry_into_bf16(v) | (v != v)) & -0x10000;
+#endif
 }
 
 #if defined(NPUFUSE_AVX)

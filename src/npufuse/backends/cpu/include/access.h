@@ -1,0 +1,173 @@
+// Loads and stores, with unit or any stride, of whole and partial vectors.
+#pragma once
+
+#include "target.h"
+
+// ---- Tails: the first n lanes, or all or none of them. Loads put zeros in the other lanes.
+
+// A loop sets its tails only in its last turn. SET_TAIL is volatile so that this stays a branch, not work in every turn.
+#define LANE_INDEX(i) i
+#define LIVE_COUNT(n) ((n) < 0 ? 0 : (n) < LANES ? (int)(n) : LANES)
+#ifdef NPUFUSE_AVX512
+typedef uint16_t tail_t;  // One bit for each lane.
+#define FULL_TAIL ((1 << LANES) - 1)
+#define TAIL_COUNT(t) __builtin_popcount(t)
+VECTOR_FN tail_t tail(int64_t n) { return (tail_t)~(~0u << LIVE_COUNT(n)); }
+#define SET_TAIL(t, n) __asm__ volatile("kmovw %k1, %0" : "=k"(t) : "r"((uint32_t)tail(n)))
+#else
+typedef int32_t tail_t;  // The number of lanes.
+#define FULL_TAIL LANES
+#define TAIL_COUNT(t) (t)
+VECTOR_FN tail_t tail(int64_t n) { return LIVE_COUNT(n); }
+#define SET_TAIL(t, n) __asm__ volatile("" : "=r"(t) : "0"(tail(n)))
+#endif
+
+// ---- Memory, by element size.
+
+#ifdef NPUFUSE_AVX512
+#define MASKED_ACCESS(B, element, name)                                                                      \
+    typedef element masked##B __attribute__((vector_size(sizeof(packed##B))));                               \
+    VECTOR_FN packed##B read_part##B(const void* p, tail_t t) {                                              \
+        return (packed##B)__builtin_ia32_loaddqu##name##_mask(p, (masked##B){0}, t);                         \
+    }                                                                                                        \
+    VECTOR_FN void write_part##B(void* p, packed##B r, tail_t t) {                                           \
+        __builtin_ia32_storedqu##name##_mask(p, (masked##B)r, t);                                            \
+    }
+MASKED_ACCESS(8, char, qi128)
+#if LANES == 16
+MASKED_ACCESS(16, short, hi256)
+MASKED_ACCESS(32, int, si512)
+#else
+MASKED_ACCESS(16, short, hi128)
+MASKED_ACCESS(32, int, si256)
+MASKED_ACCESS(64, long long, di512)
+#endif
+#define IS_PARTIAL(t) !(__builtin_constant_p(t) && t == FULL_TAIL)
+#else
+#define IS_PARTIAL(t) RARELY(t != FULL_TAIL)
+#define read_part8(p, t) gather_part8(p, 1, t)
+#define read_part16(p, t) gather_part16(p, 1, t)
+#define write_part8(p, r, t) scatter_part8(p, 1, r, t)
+#define write_part16(p, r, t) scatter_part16(p, 1, r, t)
+#ifdef NPUFUSE_AVX
+#define MASKED_ACCESS(B, x86)                                                                                \
+    VECTOR_FN packed##B read_part##B(const void* p, tail_t t) {                                              \
+        packed##B r, live = (packed##B){EACH_LANE(LANE_INDEX)} - t;                                          \
+        __asm__("vmaskmov" x86 " %1, %2, %0" : "=x"(r) : "m"(*(const char(*)[sizeof r])p), "x"(live));       \
+        return r;                                                                                            \
+    }                                                                                                        \
+    VECTOR_FN void write_part##B(void* p, packed##B r, tail_t t) {                                           \
+        packed##B live = (packed##B){EACH_LANE(LANE_INDEX)} - t;                                             \
+        __asm__("vmaskmov" x86 " %1, %2, %0" : "+m"(*(char(*)[sizeof r])p) : "x"(r), "x"(live));             \
+    }
+MASKED_ACCESS(32, "ps")
+#ifdef NPUFUSE_64_BIT
+MASKED_ACCESS(64, "pd")
+#endif
+#else
+#define read_part32(p, t) gather_part32(p, 1, t)
+#define read_part64(p, t) gather_part64(p, 1, t)
+#define write_part32(p, r, t) scatter_part32(p, 1, r, t)
+#define write_part64(p, r, t) scatter_part64(p, 1, r, t)
+#endif
+#endif
+
+// Hides a pointer from the optimiser. It would otherwise turn a short loop into a call to memcpy, which spills every
+// vector register, or keep one offset for each lane, which spills the others.
+#define OPAQUE(p) ({ __asm__("" : "+r"(p)); p; })
+#define GATHER_LANE(i) lane##i = *(i ? (p += stride, OPAQUE(p)) : p)
+#define GATHERED_LANE(i) lane##i
+#define SCATTER_LANE(i) *(i ? (p += stride, OPAQUE(p)) : p) = r[i]
+
+// Strided access goes lane by lane: the gather instructions are no faster on AMD, or on Intel with current microcode.
+#define PACKED_ACCESS(B)                                                                                     \
+    typedef uint##B##_t raw##B __attribute__((may_alias));                                                   \
+    VECTOR_FN packed##B gather_part##B(const raw##B* p, int64_t stride, tail_t t) {                          \
+        union { packed##B all; uint##B##_t lane[LANES]; } r = {{0}};                                         \
+        for (int i = 0; i < TAIL_COUNT(t); i++, p += stride) r.lane[i] = *OPAQUE(p);                         \
+        return r.all;                                                                                        \
+    }                                                                                                        \
+    VECTOR_FN void scatter_part##B(raw##B* p, int64_t stride, packed##B all, tail_t t) {                     \
+        union { packed##B all; uint##B##_t lane[LANES]; } r = {all};                                         \
+        for (int i = 0; i < TAIL_COUNT(t); i++, p += stride) *OPAQUE(p) = r.lane[i];                         \
+    }                                                                                                        \
+    VECTOR_FN packed##B gather##B(const raw##B* p, int64_t stride, tail_t t) {                               \
+        if (RARELY(t != FULL_TAIL)) return gather_part##B(p, stride, t);                                     \
+        uint##B##_t EACH_LANE(GATHER_LANE);                                                                  \
+        return (packed##B){EACH_LANE(GATHERED_LANE)};                                                        \
+    }                                                                                                        \
+    VECTOR_FN void scatter##B(raw##B* p, int64_t stride, packed##B r, tail_t t) {                            \
+        if (RARELY(t != FULL_TAIL)) scatter_part##B(p, stride, r, t);                                        \
+        else EACH_LANE(SCATTER_LANE);                                                                        \
+    }                                                                                                        \
+    VECTOR_FN packed##B read##B(const raw##B* p, tail_t t) {                                                 \
+        if (IS_PARTIAL(t)) return read_part##B(p, t);                                                        \
+        union { packed##B all; four_words words; two_quads quads; } r;                                       \
+        if (B * LANES == 16) r.words = (four_words){*(const unaligned16*)p};                                 \
+        else if (B * LANES == 32) r.words = (four_words){*(const unaligned32*)p};                            \
+        else if (B * LANES == 64) r.quads = (two_quads){*(const unaligned64*)p};                             \
+        else r.all = *(const unaligned_packed##B*)p;                                                         \
+        return r.all;                                                                                        \
+    }                                                                                                        \
+    VECTOR_FN void write##B(raw##B* p, packed##B all, tail_t t) {                                            \
+        union { packed##B all; four_words words; two_quads quads; } r = {all};                               \
+        if (IS_PARTIAL(t)) write_part##B(p, all, t);                                                         \
+        else if (B * LANES == 16) *(unaligned16*)p = (uint16_t)r.words[0];                                   \
+        else if (B * LANES == 32) *(unaligned32*)p = r.words[0];                                             \
+        else if (B * LANES == 64) *(unaligned64*)p = r.quads[0];                                             \
+        else *(unaligned_packed##B*)p = all;                                                                 \
+    }
+
+#define UNALIGNED __attribute__((aligned(1), may_alias))
+typedef uint16_t unaligned16 UNALIGNED;
+typedef uint32_t unaligned32 UNALIGNED;
+typedef uint64_t unaligned64 UNALIGNED;
+typedef packed8 unaligned_packed8 UNALIGNED;
+typedef packed16 unaligned_packed16 UNALIGNED;
+typedef packed32 unaligned_packed32 UNALIGNED;
+PACKED_ACCESS(8)
+PACKED_ACCESS(16)
+PACKED_ACCESS(32)
+#ifdef NPUFUSE_64_BIT
+typedef packed64 unaligned_packed64 UNALIGNED;
+PACKED_ACCESS(64)
+#endif
+
+// A longer row, in elements, would leave the second-level cache before its turn came.
+#define MAX_PREFETCHED_ROW 16384
+VECTOR_FN void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+
+// ---- Memory, by type. `unpack` makes a vector of the packed `r`, `pack` does the reverse to `v`, and `lane` is what a
+// lane holds for the element `x`.
+
+#define SPLAT_LANE(i) value
+#define TYPED_ACCESS(T, B, unpack, pack, lane)                                                               \
+    VECTOR_FN v_##T load_##T(const s_##T* p, tail_t t) {                                                     \
+        packed##B r = read##B((const raw##B*)p, t);                                                          \
+        return unpack;                                                                                       \
+    }                                                                                                        \
+    VECTOR_FN v_##T gather_##T(const s_##T* p, int64_t stride, tail_t t) {                                   \
+        packed##B r = gather##B((const raw##B*)p, stride, t);                                                \
+        return unpack;                                                                                       \
+    }                                                                                                        \
+    VECTOR_FN void store_##T(s_##T* p, v_##T v, tail_t t) { write##B((raw##B*)p, pack, t); }                 \
+    VECTOR_FN void scatter_##T(s_##T* p, int64_t stride, v_##T v, tail_t t) {                                \
+        scatter##B((raw##B*)p, stride, pack, t);                                                             \
+    }                                                                                                        \
+    VECTOR_FN v_##T splat_##T(s_##T x) {                                                                     \
+        __auto_type value = lane;                                                                            \
+        return (v_##T){EACH_LANE(SPLAT_LANE)};                                                               \
+    }
+
+TYPED_ACCESS(bool, 8, widen_u8(r) > 0, narrow8(v & 1), -(x != 0))
+TYPED_ACCESS(u8, 8, widen_u8(r), narrow8(v), x)
+TYPED_ACCESS(i8, 8, widen_i8(r), narrow8(v & 0xff), x)
+TYPED_ACCESS(i16, 16, widen_i16(r), narrow16(v), x)
+TYPED_ACCESS(f16, 16, r, v, x)
+TYPED_ACCESS(bf16, 16, widen_high(r), narrow_high(v), (int32_t)((uint32_t)x << 16))
+TYPED_ACCESS(i32, 32, UNPACK32(v_i32, r), PACK32(v), x)
+TYPED_ACCESS(f32, 32, UNPACK32(v_f32, r), PACK32(v), x)
+#ifdef NPUFUSE_64_BIT
+TYPED_ACCESS(i64, 64, (v_i64)r, PACK64(v), x)
+TYPED_ACCESS(f64, 64, (v_f64)r, PACK64(v), x)
+#endif
