@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import subprocess
 import sys
 
@@ -10,19 +11,14 @@ import torch
 from backends.kernels import PATTERNS, Builder, Memory, check_launch, layout, random_kernel, random_sizes
 
 from npufuse.backends.cpu.backend import CpuBackend
+from npufuse.backends.cpu.passes import Passes
+from npufuse.backends.cpu.split import split
+from npufuse.backends.cpu.staging import stage
 from npufuse.ir.kernel import Geometry
 from npufuse.ir.prims import BF16, BOOL, F32, F64, I32, I64, PRIMS, REDUCTIONS, U8, DType
 
 BACKEND = CpuBackend()
 THREADS = (1, 2, 5)
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
 
 
 class Threaded:
@@ -135,6 +131,7 @@ def test_float_sums_are_within_an_ulp(axes, dtype):
     [
         ("kr", "s1", [(50, 1), (300, 77), (1, 300_001), (3, 140_000)]),  # The long rows do not fit the scratch.
         ("krr", "ss1", [(3, 7, 2001), (1, 2, 9000), (40, 30, 5)]),
+        ("krrr", "sss1", [(2, 3, 5, 17)]),
         ("krk", "ss1", [(1, 5, 9001), (1, 3000, 19), (3, 100, 100)]),
     ],
 )
@@ -169,6 +166,39 @@ def test_transposed_operands_are_tiled_without_gaps():
     builder.output(builder.op("add", builder.input(F32, "s1s"), builder.input(F32, "1ss")), "ss1")
     kernel = builder.kernel()
     check(kernel, *(layout(kernel, sizes) for sizes in [(1, 301, 259), (70, 3, 130), (67, 65, 3), (2, 9000, 2)]))
+
+
+@pytest.mark.parametrize("dtype", [U8, BF16, F32, F64])
+def test_operands_with_conflicting_strides_are_staged(dtype):
+    builder = Builder("kkk")
+    updated, only_stored = builder.operand(dtype, "s1s"), builder.operand(dtype, "1ss")
+    total = builder.op("add", builder.load(updated), builder.input(dtype, "01s"))
+    builder.store(updated, total)
+    builder.store(only_stored, builder.op("sub", total, builder.input(dtype, "ss1")))
+    kernel = builder.kernel()
+    for sizes in [(2, 130, 71), (70, 65, 3), (17, 17, 200)]:
+        a, b, c = sizes
+        geometry = Geometry(sizes, ((512 * c, 1, 512), (1, 512 * c, 512), (0, 1, 1024), (b * c, c, 1)))
+        staged, _ = stage(kernel, geometry, split(Passes(kernel), geometry, 1).cuts)
+        assert any(each.is_stored for each in staged)
+        check(kernel, geometry)
+
+
+def test_every_run_gives_the_same_bits():
+    kernel = softmax("kr", "s1")
+    program = Threaded(BACKEND.build(kernel), 5)
+    for geometry in (layout(kernel, (1, 300_001)), layout(kernel, (301, 1001))):
+        runs = [Memory(kernel, geometry) for _ in range(4)]
+        for memory in runs:
+            program.bind(geometry)(memory.addresses, [])
+        assert all(torch.equal(memory.buffers[0], runs[0].buffers[0]) for memory in runs)
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")
+def test_clang_builds_threaded_kernels_without_an_openmp_library_of_its_own(monkeypatch):
+    monkeypatch.setenv("CC", "clang")
+    kernel = softmax("kr", "s1")
+    check_launch(Threaded(CpuBackend().build(kernel), 2), kernel, layout(kernel, (1, 100_001)), rtol=1.3e-6, atol=1e-12)
 
 
 def test_extreme_constants_and_scalars_arrive_unchanged():

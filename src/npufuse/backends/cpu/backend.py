@@ -15,14 +15,20 @@ from npufuse.backends.compiler import HostCompiler
 from npufuse.backends.cpu.passes import Passes
 from npufuse.backends.cpu.render import render, symbol
 from npufuse.backends.cpu.split import MAX_OPERANDS, MAX_RANK, split
+from npufuse.backends.cpu.staging import stage
 from npufuse.ir.kernel import Geometry, Kernel, Limits
 from npufuse.ir.prims import EVERY_DTYPE, PRIMS
 
 INCLUDE = Path(__file__).with_name("include")
 
-# Each op must round as eager does, so a multiplication is never contracted with the addition after it.
-# Without -fno-tree-ter, GCC puts interleaved vectors back one after the other.
-PORTABLE_FLAGS = ("-O2", "-pipe", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-tree-ter")
+PORTABLE_FLAGS = (
+    *("-O2", "-pipe", "-fno-math-errno", "-fno-trapping-math"),
+    "-ffp-contract=off",  # Each op must round as eager does, so a product is never fused with the addition after it.
+    "-fno-tree-ter",  # GCC would put interleaved vectors back one after the other.
+    "-fno-tree-vectorize",  # It would rebuild strided loads on the stack, at six times the cost.
+)
+# The process has the C and math libraries loaded already, and linking them again takes a fifth of a kernel's build.
+_QUICK_LINK = ("-nostdlib", "-fno-lto")
 _NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 _MAX_STORES = 12
 
@@ -44,7 +50,7 @@ class CpuBackend:
     )
 
     def __init__(self) -> None:
-        self._compiler = HostCompiler("CC", "cc", (*PORTABLE_FLAGS, _NATIVE, "-lm"), INCLUDE)
+        self._compiler = HostCompiler("CC", "cc", (*PORTABLE_FLAGS, _NATIVE, *_QUICK_LINK), INCLUDE)
         self._runtime: _Runtime | None = None
         self._runtime_lock = threading.Lock()
 
@@ -59,7 +65,7 @@ class CpuBackend:
     def _load_runtime(self) -> _Runtime:
         with self._runtime_lock:
             if self._runtime is None:
-                compiler = HostCompiler("CC", "cc", ("-O1", "-pipe", "-fopenmp"), INCLUDE)
+                compiler = HostCompiler("CC", "cc", ("-O1", "-pipe"), INCLUDE)
                 library, _ = compiler.library('#include "runtime.c"\n', ".c")
                 library.npufuse_launch.restype = None
                 self._runtime = library.npufuse_launch
@@ -91,10 +97,11 @@ class CpuProgram:
         """The `plan_t` of include/runtime.c."""
         kernel = self._passes.kernel
         threads, cuts, shared_axis = split(self._passes, geometry, threads)
-        fields = [self._function, kernel.rank, len(kernel.operands), threads, shared_axis, math.prod(cuts)]
+        staged, seen_strides = stage(kernel, geometry, cuts)
+        fields = [self._function, kernel.rank, len(kernel.operands), threads, shared_axis, math.prod(cuts), len(staged)]
         fields += _padded(geometry.sizes, MAX_RANK) + _padded(cuts, MAX_RANK)
         fields += _padded([operand.dtype.size for operand in kernel.operands], MAX_OPERANDS)
-        fields += [stride for strides in geometry.strides for stride in strides]
+        fields += [number for row in (*geometry.strides, *seen_strides, *staged) for number in row]
         return struct.pack(f"{len(fields)}q", *fields)
 
 

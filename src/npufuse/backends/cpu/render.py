@@ -220,7 +220,8 @@ class _Renderer:
                 return f"gather_{suffix}({address}, s{instr.slot}_{self.last}, {self._tail})"
             return f"load_{suffix}({address}, {self._tail})" if step else f"splat_{suffix}(*({address}))"
         if prim == "scalar":
-            return f"{'scalar' if instr.dtype is F32 else 'splat'}_{suffix}(box->scalars[{instr.slot}].{'real' if instr.dtype.is_float else 'whole'})"
+            function = "scalar_f32" if instr.dtype is F32 else f"splat_{suffix}"
+            return f"{function}(box->scalars[{instr.slot}].{'real' if instr.dtype.is_float else 'whole'})"
         if prim == "const":
             return f"splat_{suffix}({_literal(instr)})"
         if prim in REDUCTIONS:

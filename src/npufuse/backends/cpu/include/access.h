@@ -75,8 +75,15 @@ MASKED_ACCESS(64, "pd")
 // Hides a pointer from the optimiser. It would otherwise turn a short loop into a call to memcpy, which spills every
 // vector register, or keep one offset for each lane, which spills the others.
 #define OPAQUE(p) ({ __asm__("" : "+r"(p)); p; })
-#define GATHER_LANE(i) lane##i = *(i ? (p += stride, OPAQUE(p)) : p)
-#define GATHERED_LANE(i) lane##i
+// Lanes are joined in general registers first: GCC builds a vector of narrow ones on the stack, and stalls loading it.
+#define GATHER_LANE(i) \
+    quads[i * sizeof *p / 8] |= (uint64_t) * (i ? (p += stride, OPAQUE(p)) : p) << i * sizeof *p % 8 * 8
+typedef uint64_t four_quads __attribute__((vector_size(32)));
+typedef uint64_t eight_quads __attribute__((vector_size(64)));
+#define JOINED(bytes, q)                                                                                     \
+    __builtin_choose_expr(bytes == 16, (two_quads){q[0], q[1]},                                              \
+                          __builtin_choose_expr(bytes == 32, (four_quads){q[0], q[1], q[2], q[3]},           \
+                                                (eight_quads){q[0], q[1], q[2], q[3], q[4], q[5], q[6], q[7]}))
 #define SCATTER_LANE(i) *(i ? (p += stride, OPAQUE(p)) : p) = r[i]
 
 // Strided access goes lane by lane: the gather instructions are no faster on AMD, or on Intel with current microcode.
@@ -93,8 +100,9 @@ MASKED_ACCESS(64, "pd")
     }                                                                                                        \
     VECTOR_FN packed##B gather##B(const raw##B* p, int64_t stride, tail_t t) {                               \
         if (RARELY(t != FULL_TAIL)) return gather_part##B(p, stride, t);                                     \
-        uint##B##_t EACH_LANE(GATHER_LANE);                                                                  \
-        return (packed##B){EACH_LANE(GATHERED_LANE)};                                                        \
+        uint64_t quads[8] = {0};                                                                             \
+        EACH_LANE(GATHER_LANE);                                                                              \
+        return (packed##B)JOINED(sizeof(packed##B), quads);                                                  \
     }                                                                                                        \
     VECTOR_FN void scatter##B(raw##B* p, int64_t stride, packed##B r, tail_t t) {                            \
         if (RARELY(t != FULL_TAIL)) scatter_part##B(p, stride, r, t);                                        \

@@ -1,0 +1,53 @@
+"""Chooses the transposed operands that go through a small buffer, one tile at a time.
+
+A vector of such an operand touches one cache line for each lane. When the stride is a multiple of a large power of two,
+as in most models, all those lines compete for one cache set and each is fetched again for every element in it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from npufuse.backends.cpu.split import GRANULE
+from npufuse.ir.kernel import Geometry, Kernel, Step
+
+STAGING_BYTES = 256 << 10  # As in include/runtime.c.
+_LINE_BYTES = 64
+_CONFLICTING_BYTES = 512  # A multiple of this maps a tile's rows to an eighth of the first-level cache, or less.
+
+
+class Staged(NamedTuple):
+    """The `staged_t` of include/runtime.c."""
+
+    operand: int
+    offset: int  # In bytes, within the buffer.
+    dense_axis: int
+    is_loaded: bool
+    is_stored: bool
+
+
+def stage(kernel: Kernel, geometry: Geometry, cuts: Sequence[int]) -> tuple[list[Staged], list[Sequence[int]]]:
+    """The operands to stage, and the strides with which the kernel then sees every operand."""
+    tile = [-(-size // pieces) for size, pieces in zip(geometry.sizes, cuts, strict=True)]
+    tile[-1] = -(-tile[-1] // GRANULE) * GRANULE
+    loaded = {instr.slot for instr in kernel.body if instr.prim == "load"}
+    stored = {store.operand for store in kernel.stores}
+    staged: list[Staged] = []
+    seen: list[Sequence[int]] = list(geometry.strides)
+    offset = 0
+    for index, (dtype, steps) in enumerate(kernel.operands):
+        if any(kernel.reduced) or steps[-1] is not Step.ANY or steps.count(Step.UNIT) != 1:
+            continue
+        dense_axis = steps.index(Step.UNIT)
+        lines = -(-tile[dense_axis] * dtype.size // _LINE_BYTES)
+        if geometry.strides[index][-1] * dtype.size % _CONFLICTING_BYTES or tile[dense_axis] < GRANULE:
+            continue
+        strides = [int(step is Step.UNIT) for step in steps]
+        extent = (lines | 1) * _LINE_BYTES // dtype.size  # An odd number of lines spreads rows over every set.
+        for axis in reversed(range(kernel.rank)):
+            if steps[axis] is Step.ANY:
+                strides[axis], extent = extent, extent * tile[axis]
+        if offset + extent * dtype.size <= STAGING_BYTES:
+            staged.append(Staged(index, offset, dense_axis, index in loaded, index in stored))
+            seen[index] = strides
+            offset += extent * dtype.size
+    return staged, seen
