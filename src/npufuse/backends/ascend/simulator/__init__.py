@@ -1,0 +1,1 @@
+"""Runs Ascend C on the host, and rejects what a device would reject or silently get wrong."""
