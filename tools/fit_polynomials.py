@@ -51,7 +51,7 @@ def row(numbers: Sequence) -> str:
 
 
 def wrapped(text: str) -> str:
-    return textwrap.fill(text, 120, initial_indent="    ", subsequent_indent="    ")
+    return textwrap.fill(text, 120, break_on_hyphens=False, initial_indent="    ", subsequent_indent="    ")
 
 
 def polynomial(name: str, meaning: str, curve: Curve, weight: Curve, span: tuple, count: int, dtype: type) -> None:
@@ -143,9 +143,20 @@ def scaled_erfc(x: mp.mpf) -> mp.mpf:
     return mp.exp(x * x) * mp.erfc(x)
 
 
-def erfc_ratio(u: mp.mpf) -> mp.mpf:
-    x = 2 * u / (1 - u)
-    return (1 + 2 * x) * scaled_erfc(x)
+def erfc(dtype: type, suffix: str, pole: int, limit: float, count: int) -> None:
+    def ratio(u: mp.mpf) -> mp.mpf:
+        x = pole * u / (1 - u)
+        return (1 + 2 * x) * scaled_erfc(x)
+
+    polynomial(
+        f"ERFC_{suffix}",
+        f"(1 + 2 x) exp(x^2) erfc(x) = 1 + u P(u - 1/2) with u = x / (x + {pole}), for 0 <= x <= {limit}",
+        lambda d: (ratio(d + 0.5) - 1) / (d + 0.5),
+        lambda d: (d + 0.5) / ratio(d + 0.5),
+        (-0.5, limit / (limit + pole) - 0.5),
+        count,
+        dtype,
+    )
 
 
 def main() -> None:
@@ -171,16 +182,8 @@ def main() -> None:
         7,
         F32,
     )
-    polynomial(
-        "ERFC_F32",
-        "(1 + 2 x) exp(x^2) erfc(x) = 1 + u P(u - 1/2) with u = x / (x + 2), for 0 <= x <= 10.1",
-        lambda d: (erfc_ratio(d + 0.5) - 1) / (d + 0.5),
-        lambda d: (d + 0.5) / erfc_ratio(d + 0.5),
-        (-0.5, 0.335),
-        9,
-        F32,
-    )
-    atanh("POW_LOG", 4)
+    erfc(F32, "F32", 2, 10.1, 9)
+    atanh("POW_LOG_F32", 4)
     print("\n#ifdef NPUFUSE_AVX512", end="")
     quarters = [2 ** (1 + k // 4) * (1 + k % 4 / 4) for k in range(16)]
     pieces("TANH_PIECES", mp.tanh, [*((y - 2) / 3.25 for y in quarters), 9.125])
@@ -189,6 +192,16 @@ def main() -> None:
     shared_by_both_types(F64, "F64", 10, 12)
     trigonometric(F64, "F64", 6, 7)
     atanh("LOG_F64", 7)
+    erfc(F64, "F64", 3, 27.3, 22)
+    polynomial(
+        "POW_LOG_F64",
+        "2 atanh(s) = 2 s + 2 s^3 / 3 + s^5 P(s^2) for |s| <= 1/5",
+        lambda z: 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1 - z / 3) / z**2,
+        lambda z: z**2 / 2,
+        (0, 0.04),
+        8,
+        F64,
+    )
     polynomial(
         "ERF_LARGE_F64",
         "erf(x) = 1 - exp(-x^2) P(1 / (x + 2) - 1/4) for 1 <= x <= 6",

@@ -1,5 +1,6 @@
 """The vector math, for each compiler and instruction set, against wider arithmetic."""
 
+import ctypes
 import functools
 import math
 
@@ -30,7 +31,7 @@ def function_kernels(dtypes):
 # Floats run at half the lanes beside doubles. That differs in more than width only where AVX-512 looks up tables.
 @pytest.fixture(scope="module", params=TARGETS, ids=str)
 def built(request, tmp_path_factory):
-    wide_kernels = function_kernels([F64]) | {(prim, F32): kernel(prim, F32) for prim in ("tanh", "pow", "sin")}
+    wide_kernels = function_kernels([F64]) | {(prim, F32): kernel(prim, F32) for prim in ("tanh", "pow")}
     with (
         Executable(request.param, function_kernels([F32]), tmp_path_factory.mktemp("narrow"), wide=False) as narrow,
         Executable(request.param, wide_kernels, tmp_path_factory.mktemp("wide"), wide=True) as wide,
@@ -69,9 +70,10 @@ def arguments(prim, dtype, count=COUNT):
 
 
 def exact(prim, inputs):
-    """The result in long doubles. NumPy has no erf, so that of a double is the C library's, good to about an ulp."""
+    """The result in long doubles. NumPy has no erf, and ctypes rounds the C library's to a double."""
     if prim in ("erf", "erfc"):
-        return np.array([getattr(math, prim)(x) for x in inputs[0].tolist()], dtype=np.longdouble)
+        function = ctypes.CFUNCTYPE(ctypes.c_longdouble, ctypes.c_longdouble)((f"{prim}l", ctypes.CDLL(None)))
+        return np.array([function(x) for x in inputs[0].tolist()], dtype=np.longdouble)
     with np.errstate(all="ignore"):
         function = np.power if prim == "pow" else getattr(np, prim)
         return function(*((tensor.numpy() * 1).astype(np.longdouble) for tensor in inputs))

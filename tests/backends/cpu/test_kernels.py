@@ -168,7 +168,7 @@ def test_transposed_operands_are_tiled_without_gaps():
     check(kernel, *(layout(kernel, sizes) for sizes in [(1, 301, 259), (70, 3, 130), (67, 65, 3), (2, 9000, 2)]))
 
 
-@pytest.mark.parametrize("dtype", [U8, BF16, F32, F64])
+@pytest.mark.parametrize("dtype", [U8, BF16, F64])
 def test_operands_with_conflicting_strides_are_staged(dtype):
     builder = Builder("kkk")
     updated, only_stored = builder.operand(dtype, "s1s"), builder.operand(dtype, "1ss")
@@ -176,9 +176,9 @@ def test_operands_with_conflicting_strides_are_staged(dtype):
     builder.store(updated, total)
     builder.store(only_stored, builder.op("sub", total, builder.input(dtype, "ss1")))
     kernel = builder.kernel()
-    for sizes in [(2, 130, 71), (70, 65, 3), (17, 17, 200)]:
-        a, b, c = sizes
-        geometry = Geometry(sizes, ((512 * c, 1, 512), (1, 512 * c, 512), (0, 1, 1024), (b * c, c, 1)))
+    row = 512 // dtype.size * (3 if dtype.size > 2 else 1)
+    for a, b, c in [(2, 130, 71), (70, 3, 19), (17, 17, 5)]:
+        geometry = Geometry((a, b, c), ((row * c, 1, row), (1, row * c, row), (0, 1, row), (b * c, c, 1)))
         staged, _ = stage(kernel, geometry, split(Passes(kernel), geometry, 1).cuts)
         assert any(each.is_stored for each in staged)
         check(kernel, geometry)

@@ -50,6 +50,7 @@ class _Renderer:
         self._includes()
         with self._block(f"void {symbol(self.kernel)}(const box_t *box)"):
             self._arguments()
+            self._last_tails()
             self._scratch()
             known = [value for value in sorted(self.plan.per_row) if not self.kernel.depths[value]]
             self._define(value for value in known if not self.kernel.spans[value])
@@ -84,6 +85,11 @@ class _Renderer:
             axes = [axis for axis, step in enumerate(steps) if step is Step.ANY]
             if strides := ", ".join(f"s{index}_{axis} = box->strides[{index * rank + axis}]" for axis in axes):
                 self._line(f"const int64_t {strides};")
+
+    def _last_tails(self) -> None:
+        for ways in sorted({1, *(each.ways for each in self.plan.passes)}):
+            for way in range(ways):
+                self._line(f"const tail_t last{way}_of{ways} = tail(n{self.last} % ({ways} * LANES) - {way} * LANES);")
 
     def _scratch(self) -> None:
         plan = self.plan
@@ -243,11 +249,11 @@ class _Renderer:
                 terms.append(self._index(axis) + ("" if step is Step.UNIT else f" * s{operand}_{axis}"))
         return " + ".join(terms)
 
-    def _ways(self, count: int) -> Iterator[int]:
+    def _ways(self, count: int) -> Iterator[None]:
         """Repeats what the caller writes, once for each vector that the innermost loop takes at a time."""
         for way in range(count):
             self.way = way
-            yield way
+            yield
         self.way = 0
 
     def _index(self, axis: int) -> str:
@@ -290,8 +296,8 @@ class _Renderer:
         self._line(f"tail_t {', '.join(f't{way} = FULL_TAIL' for way in range(ways))};")
         with self._block(f"for (int64_t {i} = 0, j = 0; {i} < {n}; {i} += {stride}, j += {ways})"):
             with self._block(f"if (RARELY({i} > {n} - {stride}))"):
-                for way in self._ways(ways):
-                    self._line(f"SET_TAIL(t{way}, {n} - {self._index(self.last)});")
+                for way in range(ways):
+                    self._line(f"SET_TAIL(t{way}, last{way}_of{ways});")
             yield
 
     @contextmanager

@@ -5,7 +5,7 @@
 
 // ---- Tails: the first n lanes, or all or none of them. Loads put zeros in the other lanes.
 
-// A loop sets its tails only in its last turn. SET_TAIL is volatile so that this stays a branch, not work in every turn.
+// A loop sets its tails in its last turn. SET_TAIL is volatile so that this stays a branch, not work in every turn.
 #define LANE_INDEX(i) i
 #define LIVE_COUNT(n) ((n) < 0 ? 0 : (n) < LANES ? (int)(n) : LANES)
 #ifdef NPUFUSE_AVX512
@@ -13,13 +13,13 @@ typedef uint16_t tail_t;  // One bit for each lane.
 #define FULL_TAIL ((1 << LANES) - 1)
 #define TAIL_COUNT(t) __builtin_popcount(t)
 VECTOR_FN tail_t tail(int64_t n) { return (tail_t)~(~0u << LIVE_COUNT(n)); }
-#define SET_TAIL(t, n) __asm__ volatile("kmovw %k1, %0" : "=k"(t) : "r"((uint32_t)tail(n)))
+#define SET_TAIL(t, last) __asm__ volatile("" : "=k"(t) : "0"(last))
 #else
 typedef int32_t tail_t;  // The number of lanes.
 #define FULL_TAIL LANES
 #define TAIL_COUNT(t) (t)
 VECTOR_FN tail_t tail(int64_t n) { return LIVE_COUNT(n); }
-#define SET_TAIL(t, n) __asm__ volatile("" : "=r"(t) : "0"(tail(n)))
+#define SET_TAIL(t, last) __asm__ volatile("" : "=r"(t) : "0"(last))
 #endif
 
 // ---- Memory, by element size.
@@ -77,7 +77,7 @@ MASKED_ACCESS(64, "pd")
 #define OPAQUE(p) ({ __asm__("" : "+r"(p)); p; })
 // Lanes are joined in general registers first: GCC builds a vector of narrow ones on the stack, and stalls loading it.
 #define GATHER_LANE(i) \
-    quads[i * sizeof *p / 8] |= (uint64_t) * (i ? (p += stride, OPAQUE(p)) : p) << i * sizeof *p % 8 * 8
+    quads[i * sizeof *p / 8] |= (uint64_t)*(i ? (p += stride, OPAQUE(p)) : p) << i * sizeof *p % 8 * 8
 typedef uint64_t four_quads __attribute__((vector_size(32)));
 typedef uint64_t eight_quads __attribute__((vector_size(64)));
 #define JOINED(bytes, q)                                                                                     \
@@ -142,7 +142,7 @@ PACKED_ACCESS(64)
 #endif
 
 // A longer row, in elements, would leave the second-level cache before its turn came.
-#define MAX_PREFETCHED_ROW 16384
+#define MAX_PREFETCHED_ROW 65536
 VECTOR_FN void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 
 // ---- Memory, by type. `unpack` makes a vector of the packed `r`, `pack` does the reverse to `v`, and `lane` is what a

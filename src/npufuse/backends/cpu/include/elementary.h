@@ -8,7 +8,7 @@
 #include "coefficients.h"
 
 float sinf(float), cosf(float), fmodf(float, float);
-double sin(double), cos(double), fmod(double, double), erfc(double), pow(double, double);
+double sin(double), cos(double), fmod(double, double), pow(double, double);
 
 #define JOIN(a, b) JOIN_EXPANDED(a, b)
 #define JOIN_EXPANDED(a, b) a##b
@@ -16,7 +16,7 @@ double sin(double), cos(double), fmod(double, double), erfc(double), pow(double,
 #define DEFINE_HORNER(T)                                                                                     \
     VECTOR_FN v_##T horner_##T(v_##T x, const s_##T* terms, int count) {                                     \
         v_##T sum = splat_##T(terms[count - 1]);                                                             \
-        _Pragma("GCC unroll 16") for (int i = count - 2; i >= 0; i--) sum = fma_##T(sum, x, splat_##T(terms[i])); \
+        _Pragma("GCC unroll 32") for (int i = count - 2; i >= 0; i--) sum = fma_##T(sum, x, splat_##T(terms[i])); \
         return sum;                                                                                          \
     }
 
@@ -86,34 +86,13 @@ VECTOR_FN v_f32 erf_f32(v_f32 x) {
 }
 #endif
 
-// erfc(x) = exp(-x^2) (1 + p) / (1 + 2 x), where p stays below 0.3 and so adds little error.
-VECTOR_FN v_f32 erfc_f32(v_f32 x) {
-    v_f32 size = at_most_f32(abs_f32(x), 10.2f), square = size * size;
-    v_f32 u = size / (size + 2), p = u * HORNER(f32, u - 0.5f, ERFC_F32);
-    reduced_f32 parts = reduce_by_ln2_f32(-square);
-    v_f32 q = expm1_small_f32(parts.r - exact_fma_f32(size, size, -square));  // exp magnifies the square's rounding.
-    v_f32 product = fma_f32(p, q, p + q) + 1;
-    v_f32 result = scale_f32(product / fma_f32(size, splat_f32(2), splat_f32(1)), parts);
-    return select_f32(x < 0, 2 - result, result);
-}
-
 VECTOR_FN v_f32 pow_f32(v_f32 x, v_f32 y) {
-    v_f32 size = abs_f32(x), infinity = splat_f32(__builtin_inff());
-    factors_f32 base = factor_f32(size);
-
-    // exp turns the absolute error of y log|x| into a relative one, so that product needs more bits than a float has.
+    factors_f32 base = factor_f32(abs_f32(x));
     doubled_f32 m = DOUBLED(base.m), s = (m - 1) / (m + 1), z = s * s;
-    doubled_f32 series = (POW_LOG[0] + z * POW_LOG[1]) + z * z * (POW_LOG[2] + z * POW_LOG[3]);
+    doubled_f32 series = (POW_LOG_F32[0] + z * POW_LOG_F32[1]) + z * z * (POW_LOG_F32[2] + z * POW_LOG_F32[3]);
     doubled_f32 product = DOUBLED(y) * (DOUBLED(base.e) * 0.69314718055994531 + s * (2 + z * series));
     v_f32 high = __builtin_convertvector(product, v_f32);
-    v_f32 low = __builtin_convertvector(product - DOUBLED(high), v_f32);
-    reduced_f32 parts = reduce_by_ln2_f32(clamp_for_exp_f32(high));
-    v_f32 result = scale_f32(exp_small_f32(parts.r + (v_f32)((v_i32)low & (abs_f32(high) < 128))), parts);
-
-    v_bool whole = trunc_f32(y) == y, odd = whole & (trunc_f32(y * 0.5f) * 2 != y);
-    result = select_f32((y == 0) | (x == 1) | ((size == 1) & whole), splat_f32(1), result);
-    v_bool undefined = (x < 0) & (size < infinity) & ~whole;
-    return (v_f32)((v_i32)result | ((v_i32)x & odd & INT32_MIN) | undefined);
+    return finish_pow_f32(x, y, high, __builtin_convertvector(product - DOUBLED(high), v_f32));
 }
 
 // ---- double
@@ -138,6 +117,25 @@ VECTOR_FN v_f64 erf_f64(v_f64 x) {
     return copysign_f64(select_f64((v_i64)(size > 1), large, erf_small_f64(size)), x);
 }
 
-VECTOR_FN v_f64 erfc_f64(v_f64 x) { return patch_f64(x, ~(v_i64){0}, erfc, x); }
-VECTOR_FN v_f64 pow_f64(v_f64 x, v_f64 y) { return patch2_f64(x, ~(v_i64){0}, pow, x, y); }
+// log|x| = e log(2) + 2 s + 2 s^3 / 3 + ... with s = (m - 1) / (m + 1). Each `_low` is what rounding took from a value.
+VECTOR_FN v_f64 pow_f64(v_f64 x, v_f64 y) {
+#ifdef NPUFUSE_SSE2
+    return patch2_f64(x, ~(v_i64){0}, pow, x, y);
+#else
+    factors_f64 base = factor_f64(abs_f64(x));
+    v_f64 above = base.m - 1, below = base.m + 1, inverse = 1 / below, s = above * inverse;
+    v_f64 s_low = (fma_f64(-s, below, above) - s * (base.m - (below - 1))) * inverse;
+    v_f64 z = s * s, cube = z * s, cube_low = fma_f64(fma_f64(s, s, -z), s, fma_f64(z, s, -cube));
+    v_f64 two_thirds = splat_f64(2.0 / 3), cubic = cube * two_thirds;
+    v_f64 cubic_low = fma_f64(cube, two_thirds, -cubic) + fma_f64(cube_low, two_thirds, cube * (0x1p-53 / 3));
+
+    v_f64 whole = base.e * 0x1.62e42ffp-1, linear = whole + 2 * s, sum = linear + cubic;
+    v_f64 rest = ((whole - linear) + 2 * s) + ((linear - sum) + cubic) + cubic_low;
+    rest = fma_f64(2 * s_low, fma_f64(z, z, z + 1), fma_f64(base.e, splat_f64(-4.2009150726810846e-11), rest));
+    rest = fma_f64(cube * z, HORNER(f64, z, POW_LOG_F64), rest);
+    v_f64 log = select_f64((v_i64)(abs_f64(whole) < 1024), sum + rest, whole), log_low = (sum - log) + rest;
+    v_f64 high = y * log;
+    return finish_pow_f64(x, y, high, fma_f64(y, log_low, fma_f64(y, log, -high)));
+#endif
+}
 #endif

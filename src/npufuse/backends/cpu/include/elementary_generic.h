@@ -100,6 +100,39 @@ VECTOR_FN REAL F(erf_small)(REAL x) {
     return F(fma)(POLYNOMIAL(square, ERF_SMALL), x, x);
 }
 
+// What rounding takes from x^2. Without a fused multiply-add, x is cut into halves whose products are exact.
+VECTOR_FN REAL F(square_error)(REAL x) {
+#ifdef NPUFUSE_SSE2
+    REAL high = (REAL)((WORD)x >> (MANTISSA / 2 + 1) << (MANTISSA / 2 + 1)), low = x - high;
+    return (high * high - x * x) + 2 * high * low + low * low;
+#else
+    return F(fma)(x, x, -(x * x));
+#endif
+}
+
+// erfc(x) = exp(-x^2) (1 + p) / (1 + 2 x), where p stays below 0.3 and so adds little error.
+VECTOR_FN REAL F(erfc)(REAL x) {
+    REAL size = F(at_most)(F(abs)(x), CONSTANT(10.2f, 27.4));
+    REAL u = size / (size + CONSTANT(2.0f, 3.0)), p = u * POLYNOMIAL(u - (SCALAR)0.5, ERFC);
+    F(reduced) parts = F(reduce_by_ln2)(-(size * size));
+    REAL q = F(expm1_small)(parts.r - F(square_error)(size));  // exp magnifies the square's rounding.
+    REAL product = F(fma)(p, q, p + q) + 1;
+    REAL result = F(scale)(product / F(fma)(size, ALL(2), ALL(1)), parts);
+    return F(select)((MASK)(x < 0), 2 - result, result);
+}
+
+// x^y, given y log|x| as high + low: exp turns its absolute error into a relative one, so it needs the extra bits.
+VECTOR_FN REAL F(finish_pow)(REAL x, REAL y, REAL high, REAL low) {
+    F(reduced) parts = F(reduce_by_ln2)(F(clamp_for_exp)(high));
+    REAL result = F(scale)(F(exp_small)(parts.r + (REAL)((MASK)low & (MASK)(F(abs)(high) < -EXP_LOWEST))), parts);
+
+    REAL size = F(abs)(x);
+    MASK whole = (MASK)(F(trunc)(y) == y), odd = whole & (MASK)(F(trunc)(y * (SCALAR)0.5) * 2 != y);
+    result = F(select)((MASK)(y == 0) | (MASK)(x == 1) | ((MASK)(size == 1) & whole), ALL(1), result);
+    MASK undefined = (MASK)(x < 0) & (MASK)(size < ALL(__builtin_inff())) & ~whole;
+    return (REAL)((MASK)result | ((MASK)x & odd & (MASK)ALL(-0.0)) | undefined);
+}
+
 // x = m 2^e with 3/4 <= m < 3/2, for x >= 0. For zero, infinity and NaN, e is the logarithm.
 typedef struct {
     REAL m, e;

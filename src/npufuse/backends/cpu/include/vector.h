@@ -160,6 +160,8 @@ VECTOR_FN v_u32 carry_into_bf16(v_f32 v) {
     return (bits + 0x7fff) + (bits >> 16 & 1);
 #endif
 }
+
+// A launch scalar, with the low bits of a NaN cleared.
 VECTOR_FN v_f32 scalar_f32(double x) {
     v_f32 v = splat_f32(x);
     return (v_f32)((v_i32)v & ((v == v) | -0x10000));  // The conversion has made a NaN quiet, so it stays one.
