@@ -184,6 +184,14 @@ def test_operands_with_conflicting_strides_are_staged(dtype):
         check(kernel, geometry)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_a_nan_with_every_bit_set_survives_a_sum_and_its_rounding(dtype):
+    builder = Builder("kr")
+    builder.output(builder.op("reduce_sum", builder.input(dtype, "s1")), "10", BF16)
+    kernel = builder.kernel()
+    check(kernel, layout(kernel, (3, 40)), prepare=lambda x, _: x.round_()[1].view(torch.int16)[6:8].fill_(-1))
+
+
 def test_every_run_gives_the_same_bits():
     kernel = softmax("kr", "s1")
     program = Threaded(BACKEND.build(kernel), 5)

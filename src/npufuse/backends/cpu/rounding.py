@@ -16,7 +16,7 @@ class Rounding(IntEnum):
 
 _MOVES = frozenset({"neg", "abs", "where", "copysign"})
 # The hardware gives one of the operands' NaNs, or its default one, which is tame.
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "fma", "sqrt"})
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "fma", "sqrt", "reduce_sum"})
 
 
 def roundings(kernel: Kernel) -> list[Rounding]:
