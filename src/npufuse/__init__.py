@@ -1,1 +1,36 @@
-"""npufuse."""
+"""npufuse runs unmodified eager PyTorch as a few generated kernels: `with npufuse.fusion(): ...`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from npufuse.version import __version__
+
+if TYPE_CHECKING:
+    from npufuse.api import flush, fusion
+    from npufuse.ops.named import mul_add, swiglu
+    from npufuse.refusal import Flush, Refusal
+    from npufuse.report import Report
+
+__all__ = ["Flush", "Refusal", "Report", "__version__", "flush", "fusion", "mul_add", "swiglu"]
+
+# Pytest loads this package in every run, and `doctor` must work where torch cannot be imported, so names load on use.
+_HOMES = {
+    "flush": "api",
+    "fusion": "api",
+    "mul_add": "ops.named",
+    "swiglu": "ops.named",
+    "Flush": "refusal",
+    "Refusal": "refusal",
+    "Report": "report",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'npufuse' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"npufuse.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -9,6 +9,7 @@ from npufuse.ir.kernel import Instr, Kernel
 from npufuse.ir.prims import REDUCTIONS, DType
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype) for dtype in DType}
+DTYPES: dict[torch.dtype, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 _RENAMED: dict[str, Callable[..., torch.Tensor]] = {
     "max": torch.maximum,

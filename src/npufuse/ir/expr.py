@@ -3,12 +3,11 @@
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from npufuse.ir.prims import BOOL, COMPARISONS, F32, I16, I32, I64, I8, PRIMS, U8, DType
+from npufuse.ir.prims import BOOL, COMPARISONS, F32, F64, I8, I16, I32, I64, PRIMS, U8, DType
 from npufuse.ir.view import Shape, View
 from npufuse.refusal import Refusal, Refused
 
 _RANGES = {U8: range(2**8), **{t: range(-(2 ** (8 * t.size - 1)), 2 ** (8 * t.size - 1)) for t in (I8, I16, I32, I64)}}
-FLOAT32_MAX = 3.4028234663852886e38
 
 
 @lru_cache(maxsize=4096)
@@ -33,7 +32,8 @@ class Value:
 
     def to(self, dtype: DType) -> "Value":
         value = self
-        for hop in (self.dtype.wide, dtype.wide, dtype) if dtype is not self.dtype else ():
+        detour = I64 if self.dtype is F64 and dtype is U8 else dtype.wide  # As eager, which keeps the low bits so.
+        for hop in (self.dtype.wide, detour, dtype.wide, dtype) if dtype is not self.dtype else ():
             if hop is not value.dtype:
                 value = Value("cast", hop, (value,), shape=self.shape)
         return value
@@ -44,6 +44,11 @@ class Value:
     def rounded(self, dtype: DType) -> "Value":
         """What is left of this value in `dtype`, ready for more arithmetic."""
         return self.to(dtype).widen()
+
+    def expand(self, shape: Shape) -> "Value":
+        if self.shape != shape and broadcast(self.shape, shape) != shape:
+            raise Refused(Refusal.ARGUMENTS)
+        return Value(self.prim, self.dtype, self.args, self.attr, shape)
 
     def eq(self, other: "Operand") -> "Value":
         return apply("eq", self, other)
@@ -137,7 +142,7 @@ class Array(Value):
 class Scalar(NamedTuple):
     """A number that is only known at launch.
 
-    `sample` stands for every number of its type and size class (see `capture.signature.size_class`), so lowering may
+    `sample` stands for every number of its type and size class (see `capture.key`), so lowering may
     ask whether it fits a type, and nothing finer.
     """
 
@@ -150,7 +155,7 @@ def number(source: Scalar | float, dtype: DType) -> Value:
     """A launch scalar or a constant in the wide type of `dtype`. It is refused if eager would wrap it or raise."""
     sample = source.sample if isinstance(source, Scalar) else source
     if dtype.is_float:
-        too_large = dtype.wide is F32 and FLOAT32_MAX < abs(sample) < float("inf")
+        too_large = dtype.wide is F32 and F32.largest < abs(sample) < float("inf")
         fits = not too_large and (isinstance(sample, float) or abs(sample) < 2**53)
     else:
         fits = isinstance(sample, bool) or (dtype is not BOOL and isinstance(sample, int) and sample in _RANGES[dtype])
@@ -168,7 +173,9 @@ def apply(prim: str, *operands: Operand, condition: Value | None = None) -> Valu
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Value))
     args = [operand if isinstance(operand, Value) else const(operand, dtype) for operand in operands]
     if any(arg.dtype is not dtype for arg in args):
-        raise TypeError(f"{prim} of {' and '.join(arg.dtype for arg in args)}: cast the operands to one type with .to()")
+        raise TypeError(
+            f"{prim} of {' and '.join(arg.dtype for arg in args)}: cast the operands to one type with .to()"
+        )
     if dtype not in PRIMS[prim][1]:
         raise Refused(Refusal.DTYPE)
     if condition is not None:

@@ -33,6 +33,11 @@ class DType(StrEnum):
         return self in FLOATS
 
     @property
+    def largest(self) -> float:
+        """The largest finite value of a float type."""
+        return _LARGEST[self]
+
+    @property
     def wide(self) -> "DType":
         """The type in which arithmetic on this type is done."""
         return _WIDER.get(self, self)
@@ -41,6 +46,7 @@ class DType(StrEnum):
 BOOL, U8, I8, I16, I32, I64, F16, BF16, F32, F64 = DType
 
 _SIZES = {BOOL: 1, U8: 1, I8: 1, I16: 2, I32: 4, I64: 8, F16: 2, BF16: 2, F32: 4, F64: 8}
+_LARGEST = {F16: 65504.0, BF16: (2 - 2**-7) * 2.0**127, F32: (2 - 2**-23) * 2.0**127, F64: (2 - 2**-52) * 2.0**1023}
 _WIDER = {U8: I32, I8: I32, I16: I32, F16: F32, BF16: F32}
 
 FLOATS = frozenset({F16, BF16, F32, F64})

@@ -21,6 +21,7 @@ class Trace:
         self.arrays: list[Array] = []
         self.nodes: list[Node] = []
         self.scalars: list[float] = []
+        self.target: Array | None = None  # Where an in-place or out= call wants its result.
 
     def array(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> Array:
         """A buffer of its own, row-major unless `strides` says otherwise."""
@@ -45,10 +46,17 @@ class Trace:
         return target
 
     def result(self, value: Value, dtype: DType, strides: Shape | None = None) -> Array:
-        return self.write(self.array(value.shape, dtype, strides), value)
+        """Stores a result of the call, rounded to `dtype`."""
+        if self.target is None:
+            return self.write(self.array(value.shape, dtype, strides), value)
+        if value.shape != self.target.shape:
+            raise Refused(Refusal.ARGUMENTS)
+        return self.write(self.target, value.to(dtype))
 
     def reduce(self, prim: str, value: Value, axes: Collection[int]) -> Array:
         """Combines `value` over `axes`, which stay in the shape with size 1."""
+        if 0 in value.shape:
+            raise Refused(Refusal.EMPTY)
         target = self.array(tuple(1 if axis in axes else size for axis, size in enumerate(value.shape)), value.dtype)
         if target.shape == value.shape:
             return self.write(target, value + 0 if prim == "reduce_sum" else value)  # Eager's sum of -0.0 is 0.0.

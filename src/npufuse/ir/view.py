@@ -26,13 +26,15 @@ class View(NamedTuple):
         return self.offset + extent(self.shape, self.strides) * self.dtype.size
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def numel(self) -> int:
         """The number of elements, with broadcast axes left out."""
-        return _count(self.shape, self.strides)
+        return _numel(self.shape, self.strides)
 
     def remap(self, shape: Shape, axes: AxisMap) -> "View":
         strides = self.strides
-        return View(self.buffer, self.dtype, self.offset, shape, tuple([step and strides[a] * step for a, step in axes]))
+        return View(
+            self.buffer, self.dtype, self.offset, shape, tuple([step and strides[a] * step for a, step in axes])
+        )
 
     def shifted(self, index: Shape) -> "View":
         """The same window, starting at the element that has this index."""
@@ -67,7 +69,7 @@ def extent(shape: Shape, strides: Shape) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _count(shape: Shape, strides: Shape) -> int:
+def _numel(shape: Shape, strides: Shape) -> int:
     return prod(size for size, stride in zip(shape, strides, strict=True) if stride)
 
 

@@ -35,7 +35,7 @@ def reuse_product_buffers(groups: list[Group], graph: Graph) -> None:
             if (
                 node.store == view._replace(buffer=target)
                 and target not in taken
-                and graph.fresh.get(target) == graph.fresh[buffer] == view.count * view.dtype.size
+                and graph.fresh.get(target) == graph.fresh[buffer] == view.numel * view.dtype.size
                 and next(iter(users[target])) is epilogue
                 and must_store(task, epilogue.members)
                 and all(t.position >= last_use for t, other in epilogue.members.items() if other.store.buffer == target)

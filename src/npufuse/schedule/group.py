@@ -74,7 +74,9 @@ def _align(
         return first.shape, first.reduced if first_reduces else second.reduced, identity, identity
 
     linked = _pair(first.shape, first_link.moving_axes(), second.shape, second_link.moving_axes())
-    first_free, second_free = ([a for a, step in enumerate(link.strides) if not step] for link in (first_link, second_link))
+    first_free, second_free = (
+        [a for a, step in enumerate(link.strides) if not step] for link in (first_link, second_link)
+    )
     # A group with one value for each of the other's rows has no axes to pair with the reduced ones.
     if not second_free and not second_reduces and first_free == _marked(first.reduced):
         free: list[_Pair] | None = [(first.shape[axis], (axis, 1), (0, 0)) for axis in first_free]

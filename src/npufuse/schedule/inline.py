@@ -6,6 +6,7 @@ The originals then usually have no reader left.
 """
 
 from collections import defaultdict
+from itertools import pairwise
 from math import prod
 
 from npufuse.ir.axes import collapsed, is_loadable, reduced_axes
@@ -42,7 +43,7 @@ class _Inliner:
         while isinstance(node, Stage) and slot < len(node.loads) and self.budget > 0:
             load = node.loads[slot]
             writers = self._writers_of(load)
-            if not writers or (load.count == prod(load.shape) and same_elements(writers[0].store, load)):
+            if not writers or (load.numel == prod(load.shape) and same_elements(writers[0].store, load)):
                 slot += 1
             elif rewired := self._copy_producer(node, slot, writers[0]):
                 node = rewired  # Look at this load again: the copy may have been cut into pieces.
@@ -99,7 +100,7 @@ class _Inliner:
             return False
         if producer.loads and producer.store.buffer in self.graph.live:
             return False
-        if load.count < prod(load.shape) and price > MAX_BROADCAST_COST:
+        if load.numel < prod(load.shape) and price > MAX_BROADCAST_COST:
             return False
         latest = (self.writers[view.buffer][-1] for view in producer.loads if view.buffer in self.writers)
         return all(self.position[writer] < self.position[producer] for writer in latest)  # Its inputs are unchanged.
@@ -119,7 +120,7 @@ class _Inliner:
             return None
         bounds = sorted({0, first[axis], last[axis] + 1, load.shape[axis]})
         pieces = []
-        for start, stop in zip(bounds, bounds[1:], strict=False):
+        for start, stop in pairwise(bounds):
             store, *loads = (view.narrow(axis, start, stop - start) for view in (reader.store, *reader.loads))
             if not is_loadable((store, *loads), reduced_axes(reader), self.limits):
                 return None

@@ -25,7 +25,7 @@ def partition(tasks: list[Task], limits: Limits) -> list[Group]:
     for task in stages:
         numel = prod(task.node.store.shape)
         for slot, view in enumerate((task.node.store, *task.node.loads), -1):
-            if view.count == numel:
+            if view.numel == numel:
                 earlier = users.setdefault((view.buffer, numel), [])
                 any(groups.merge(*sibling, task, slot) for sibling in reversed(earlier[-MAX_SIBLINGS:]))
                 earlier.append((task, slot))

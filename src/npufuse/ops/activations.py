@@ -1,0 +1,157 @@
+"""Activation functions and their backwards."""
+
+import math
+
+import torch
+
+from npufuse import formula as f
+from npufuse.ir.expr import Operand, Value
+from npufuse.ir.prims import NUMBERS
+from npufuse.ops.infer import strides_like
+from npufuse.ops.pointwise import pointwise
+
+aten = torch.ops.aten
+BINARY, INPUT_FIRST = (0, 1), (1, 0)
+
+_GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+
+pointwise(aten.sigmoid.default, integers_to_float=True)(f.sigmoid)
+
+
+@pointwise(aten.sigmoid_backward.default, operands=BINARY)
+def sigmoid_backward(grad: Value, y: Value) -> Value:
+    return grad * (1 - y) * y
+
+
+@pointwise(aten.tanh_backward.default, operands=BINARY)
+def tanh_backward(grad: Value, y: Value) -> Value:
+    return grad * f.fma(-y, y, 1)
+
+
+@pointwise(aten.relu.default, dtypes=NUMBERS)
+def relu(x: Value) -> Value:
+    return f.where(x < 0, 0, x) if x.dtype.is_float else f.maximum(x, 0)
+
+
+@pointwise(aten.threshold.default)
+def threshold(x: Value, limit: Operand, value: Operand) -> Value:
+    return f.where(x <= limit, value, x)
+
+
+@pointwise(aten.threshold_backward.default, operands=INPUT_FIRST)
+def threshold_backward(grad: Value, x: Value, limit: Operand) -> Value:
+    return f.where(x <= limit, 0, grad)
+
+
+@pointwise(aten.leaky_relu.default)
+def leaky_relu(x: Value, slope: Operand) -> Value:
+    return f.where(x > 0, x, x * slope)
+
+
+@pointwise(aten.leaky_relu_backward.default, operands=INPUT_FIRST)
+def leaky_relu_backward(grad: Value, x: Value, slope: Operand, _is_result: bool) -> Value:
+    return f.where(x > 0, grad, grad * slope)
+
+
+@pointwise(aten.silu.default)
+def silu(x: Value) -> Value:
+    return x / (1 + f.exp(-x))
+
+
+@pointwise(aten.silu_backward.default, operands=BINARY)
+def silu_backward(grad: Value, x: Value) -> Value:
+    gate = f.sigmoid(x)
+    return grad * gate * f.fma(x, 1 - gate, 1)
+
+
+def _normal_cdf(x: Value) -> Value:
+    """Written with erfc, since 1 + erf cancels in the left tail."""
+    return 0.5 * f.erfc(x * -math.sqrt(0.5))
+
+
+def _gelu_logit(x: Value) -> Value:
+    """Twice the argument of the tanh, because (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel."""
+    return x * f.fma(x * x, _GELU_SCALE * _GELU_CUBIC, _GELU_SCALE)
+
+
+@pointwise(aten.gelu.default)
+def gelu(x: Value, *, approximate: str) -> Value:
+    return x / (1 + f.exp(-_gelu_logit(x))) if approximate == "tanh" else x * _normal_cdf(x)
+
+
+@pointwise(aten.gelu_backward.default, operands=BINARY)
+def gelu_backward(grad: Value, x: Value, *, approximate: str) -> Value:
+    if approximate != "tanh":
+        return grad * f.fma(x, f.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)), _normal_cdf(x))
+    gate = f.sigmoid(_gelu_logit(x))
+    slope = f.fma(x * x, 3 * _GELU_SCALE * _GELU_CUBIC, _GELU_SCALE)
+    return grad * gate * f.fma(x * (1 - gate), slope, 1)
+
+
+@pointwise(aten.softplus.default)
+def softplus(x: Value, beta: Operand, limit: Operand) -> Value:
+    scaled = x * beta
+    return f.where(scaled > limit, x, f.log1p(f.exp(scaled)) / beta)
+
+
+@pointwise(aten.softplus_backward.default, operands=BINARY)
+def softplus_backward(grad: Value, x: Value, beta: Operand, limit: Operand) -> Value:
+    scaled = x * beta
+    grown = f.exp(scaled)
+    return f.where(scaled > limit, grad, grad * grown / (grown + 1))
+
+
+@pointwise(aten.elu.default)
+def elu(x: Value, alpha: Operand, scale: Operand, input_scale: Operand) -> Value:
+    return f.where(x < 0, f.expm1(x * input_scale) * (alpha * scale), x * scale)
+
+
+@pointwise(aten.elu_backward.default, operands=(0, 5))
+def elu_backward(grad: Value, alpha: Operand, scale: Operand, input_scale: Operand, is_result: bool, x: Value) -> Value:
+    depth = x + alpha * scale if is_result else f.exp(x * input_scale) * (alpha * scale)
+    return f.where(x <= 0, grad * input_scale * depth, grad * scale)
+
+
+@pointwise(aten.hardtanh.default, strides=strides_like)
+def hardtanh(x: Value, low: Operand, high: Operand) -> Value:
+    return f.minimum(f.maximum(x, low), high)
+
+
+@pointwise(aten.hardtanh_backward.default, operands=BINARY)
+def hardtanh_backward(grad: Value, x: Value, low: Operand, high: Operand) -> Value:
+    return f.where((x > low) & (x < high), grad, 0)
+
+
+@pointwise(aten.hardsigmoid.default)
+def hardsigmoid(x: Value) -> Value:
+    return hardtanh(x + 3, 0, 6) / 6
+
+
+@pointwise(aten.hardsigmoid_backward.default, operands=BINARY)
+def hardsigmoid_backward(grad: Value, x: Value) -> Value:
+    return hardtanh_backward(grad * (1 / 6), x, -3, 3)
+
+
+@pointwise(aten.hardswish.default)
+def hardswish(x: Value) -> Value:
+    return x * hardtanh(x + 3, 0, 6) / 6
+
+
+@pointwise(aten.hardswish_backward.default, operands=BINARY)
+def hardswish_backward(grad: Value, x: Value) -> Value:
+    return f.where(x <= -3, 0, f.where(x < 3, grad * (x / 3 + 0.5), grad))
+
+
+def _mish_gate(x: Value) -> Value:
+    return f.tanh(f.log1p(f.exp(x)))
+
+
+@pointwise(aten.mish.default)
+def mish(x: Value) -> Value:
+    return x * _mish_gate(x)
+
+
+@pointwise(aten.mish_backward.default, operands=BINARY)
+def mish_backward(grad: Value, x: Value) -> Value:
+    gate = _mish_gate(x)
+    return grad * f.fma(x * f.sigmoid(x), f.fma(-gate, gate, 1), gate)

@@ -1,0 +1,176 @@
+"""Casts, copies, fills, and the ops that assemble a tensor from pieces."""
+
+from collections.abc import Sequence
+from functools import reduce
+from math import prod
+from typing import Any
+
+import torch
+
+from npufuse.ir.expr import Array, Scalar, Value, const
+from npufuse.ir.prims import EVERY_DTYPE, DType
+from npufuse.ir.trace import Trace
+from npufuse.ir.view import Shape
+from npufuse.ops import infer
+from npufuse.ops.infer import Argument, require, strides_like, wrap_axis
+from npufuse.ops.pointwise import as_value
+from npufuse.ops.registry import declare
+from npufuse.refusal import Refusal
+
+aten = torch.ops.aten
+_ELEMENTWISE: dict[str, Any] = {"dtypes": EVERY_DTYPE, "is_pointwise": True, "takes_numbers": True}
+
+
+def _dtype(default: DType, dtype: torch.dtype | None, layout: Any, device: Any, pin_memory: bool | None) -> DType:
+    """Reads the options of a factory. The device has already chosen the backend."""
+    require(layout in (None, torch.strided) and not pin_memory, Refusal.TENSOR_KIND)
+    return default if dtype is None else infer.from_torch(dtype)
+
+
+@declare(aten.clone.default, **_ELEMENTWISE)
+def clone(trace: Trace, x: Array, *, memory_format: torch.memory_format | None) -> Array:
+    return trace.result(x, x.dtype, strides_like(x, memory_format))
+
+
+@declare(aten._to_copy.default, **_ELEMENTWISE)
+def to_copy(trace: Trace, x: Array, *, non_blocking: bool, memory_format: Any, **options: Any) -> Array:
+    return trace.result(x, _dtype(x.dtype, **options), strides_like(x, memory_format))
+
+
+@declare(aten.copy.default, **_ELEMENTWISE)
+def copy(trace: Trace, x: Array, source: Argument, _non_blocking: bool) -> Array:
+    value = source if isinstance(source, Array) else as_value(source, x.dtype)
+    require(trace.target is not None, Refusal.UNSUPPORTED_OP)  # The functional form copies the whole storage.
+    return trace.result(value.expand(x.shape), x.dtype)
+
+
+def _number(value: Scalar | float, dtype: DType) -> Value:
+    """A fill value. Eager raises if it is finite and the dtype cannot hold it."""
+    sample = value.sample if isinstance(value, Scalar) else value
+    if dtype.is_float:
+        require(not dtype.largest < abs(sample) < float("inf"), Refusal.SCALAR)
+    return as_value(value, dtype) if isinstance(value, Scalar) else const(value, dtype.wide)
+
+
+def _fill(trace: Trace, shape: Sequence[int], value: Scalar | float, dtype: DType, strides: Any = None) -> Array:
+    require(min(shape, default=1) >= 0)
+    return trace.result(_number(value, dtype).expand(tuple(shape)), dtype, strides)
+
+
+@declare(aten.fill.Scalar, aten.fill.Tensor, aten.zero.default, **_ELEMENTWISE)
+def fill(trace: Trace, x: Array, value: Argument = 0) -> Array:
+    if not isinstance(value, Array):
+        return _fill(trace, x.shape, value, x.dtype, strides_like(x))
+    require(not value.shape and value.dtype is x.dtype)
+    return trace.result(value.expand(x.shape), x.dtype, strides_like(x))
+
+
+def _declare_factories(name: str, *constant: int) -> None:
+    """`name`, `name_like` and `new_name`, whose value is either `constant` or their last positional argument."""
+
+    @declare(getattr(aten, name).default, size=lambda shape, *_: prod(shape), **_ELEMENTWISE)
+    def plain(trace: Trace, shape: Shape, *given: Any, **options: Any) -> Array:
+        default = infer.number_dtype(*given) if given else infer.default_float()
+        return _fill(trace, shape, (*given, *constant)[0], _dtype(default, **options))
+
+    @declare(getattr(aten, f"{name}_like").default, **_ELEMENTWISE)
+    def like(trace: Trace, x: Array, *given: Any, memory_format: Any, **options: Any) -> Array:
+        return _fill(trace, x.shape, (*given, *constant)[0], _dtype(x.dtype, **options), strides_like(x, memory_format))
+
+    @declare(getattr(aten, f"new_{name}").default, size=lambda _, shape, *__: prod(shape), **_ELEMENTWISE)
+    def new(trace: Trace, x: Array, shape: Shape, *given: Any, **options: Any) -> Array:
+        return _fill(trace, shape, (*given, *constant)[0], _dtype(x.dtype, **options))
+
+
+_declare_factories("zeros", 0)
+_declare_factories("ones", 1)
+_declare_factories("full")
+
+
+@declare(aten.scalar_tensor.default, **_ELEMENTWISE)
+def scalar_tensor(trace: Trace, value: Scalar, **options: Any) -> Array:
+    return _fill(trace, (), value, _dtype(infer.default_float(), **options))
+
+
+def _total(tensors: Sequence[torch.Tensor], *_: int) -> int:
+    return sum([tensor.numel() for tensor in tensors])
+
+
+def _with(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """`shape` with the size at `axis` replaced by any number of others."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+@declare(aten.cat.default, dtypes=EVERY_DTYPE, size=_total)
+def cat(trace: Trace, parts: Sequence[Array], axis: int) -> Array:
+    shaped = [part for part in parts if part.shape != (0,)]  # Eager skips these whatever the others' rank.
+    require(shaped and all(part.shape for part in shaped))
+    first = shaped[0].shape
+    axis = wrap_axis(axis, len(first))
+    require(all(len(part.shape) == len(first) and _with(part.shape, axis) == _with(first, axis) for part in shaped))
+    shape = _with(first, axis, sum(part.shape[axis] for part in shaped))
+    formats = {infer.suggested_format(part) for part in parts}
+    strides = infer.format_strides(shape, formats.pop() if len(formats) == 1 else torch.contiguous_format)
+    result = trace.array(shape, reduce(infer.promote_types, [part.dtype for part in parts]), strides)
+    start = 0
+    for part in shaped:
+        trace.write(result.narrow(axis, start, part.shape[axis]), part)
+        start += part.shape[axis]
+    return result
+
+
+@declare(aten.stack.default, dtypes=EVERY_DTYPE, size=_total)
+def stack(trace: Trace, parts: Sequence[Array], axis: int) -> Array:
+    require(len({part.shape for part in parts}) == 1)
+    shape = parts[0].shape
+    axis = wrap_axis(axis, len(shape) + 1)
+    if axis < len(shape):
+        # Eager concatenates along the existing axis and then splits it.
+        joined = cat(trace, parts, axis)
+        stride = joined.strides[axis]
+        split = _with(shape, axis, len(parts), shape[axis]), _with(joined.strides, axis, stride * shape[axis], stride)
+        return Array(joined.view._replace(shape=split[0], strides=split[1]))
+    return cat(trace, [part.reshape((*shape, 1)) for part in parts], axis)
+
+
+def _surround(trace: Trace, whole: Array, axis: int, start: int, length: int, filler: Value) -> Array:
+    """Fills `whole` outside a range of one axis, and returns that range."""
+    trace.write(whole.narrow(axis, 0, start), filler)
+    trace.write(whole.narrow(axis, start + length, whole.shape[axis] - start - length), filler)
+    return whole.narrow(axis, start, length)
+
+
+@declare(aten.slice_backward.default, dtypes=EVERY_DTYPE, size=lambda _, shape, *__: prod(shape))
+def slice_backward(trace: Trace, grad: Array, shape: Shape, axis: int, start: int, end: int, step: int) -> Array:
+    require(shape and min(shape) > 0 and step > 0)
+    axis = wrap_axis(axis, len(shape))
+    taken = range(shape[axis])[start:end:step]
+    require(grad.shape == _with(shape, axis, len(taken)))
+    result, zero = trace.array(shape, grad.dtype), const(0, grad.dtype.wide)
+    if step == 1:
+        trace.write(_surround(trace, result, axis, taken.start, len(taken), zero), grad)
+    else:
+        trace.write(trace.write(result, zero).narrow(axis, taken.start, len(taken), step), grad)
+    return result
+
+
+@declare(aten.select_backward.default, dtypes=EVERY_DTYPE, size=lambda _, shape, *__: prod(shape))
+def select_backward(trace: Trace, grad: Array, shape: Shape, axis: int, index: int) -> Array:
+    require(shape)
+    axis = wrap_axis(axis, len(shape))
+    index = wrap_axis(index, shape[axis])
+    require(grad.shape == _with(shape, axis))
+    return slice_backward(trace, grad.reshape(_with(shape, axis, 1)), shape, axis, index, index + 1, 1)
+
+
+@declare(aten.constant_pad_nd.default, dtypes=EVERY_DTYPE)
+def constant_pad(trace: Trace, x: Array, pads: Sequence[int], value: Scalar | float) -> Array:
+    require(len(pads) % 2 == 0 and len(pads) <= 2 * len(x.shape) and min(pads, default=0) >= 0 and any(pads))
+    require(isinstance(value, Scalar) or x.dtype.is_float or value in (0, 1), Refusal.SCALAR)
+    margins = {len(x.shape) - 1 - pair: pads[2 * pair : 2 * pair + 2] for pair in range(len(pads) // 2)}
+    shape = tuple(size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape))
+    result = inner = trace.array(shape, x.dtype, infer.format_strides(shape, infer.suggested_format(x)))
+    for axis in sorted(margins):
+        inner = _surround(trace, inner, axis, margins[axis][0], x.shape[axis], _number(value, x.dtype))
+    trace.write(inner, x)
+    return result

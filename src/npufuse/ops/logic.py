@@ -1,0 +1,112 @@
+"""Comparisons, selections, bounds, and logical and bitwise ops."""
+
+import math
+import operator
+from collections.abc import Callable
+
+import torch
+
+from npufuse import formula as f
+from npufuse.ir.expr import Array, Value, apply, broadcast
+from npufuse.ir.prims import BOOL, EVERY_DTYPE, F32, INTEGERS, NUMBERS
+from npufuse.ir.trace import Trace
+from npufuse.ops.infer import Argument, require
+from npufuse.ops.pointwise import as_value, pointwise
+from npufuse.ops.registry import declare
+from npufuse.refusal import Refusal
+
+aten = torch.ops.aten
+BINARY = (0, 1)
+
+Binary = Callable[[Value, Value], Value]
+
+
+def _comparison(compare: Binary) -> Binary:
+    return lambda a, b: compare(a.to(F32), b.to(F32)) if a.dtype is BOOL else compare(a, b)
+
+
+def _logical(combine: Binary) -> Binary:
+    return lambda a, b: combine(a.to(BOOL), b.to(BOOL))
+
+
+_COMPARISONS: dict[str, Binary] = {
+    "eq": Value.eq,
+    "ne": lambda a, b: ~a.eq(b),
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
+}
+for _name, _compare in _COMPARISONS.items():
+    _packet = getattr(aten, _name)
+    pointwise(_packet.Tensor, _packet.Scalar, operands=BINARY, dtypes=EVERY_DTYPE)(_comparison(_compare))
+
+for _name, _combine in {"and": Value.__and__, "or": Value.__or__, "xor": Value.__xor__}.items():
+    _packet = getattr(aten, f"bitwise_{_name}")
+    pointwise(_packet.Tensor, _packet.Scalar, operands=BINARY, dtypes=INTEGERS | {BOOL})(_combine)
+    pointwise(getattr(aten, f"logical_{_name}").default, operands=BINARY, dtypes=EVERY_DTYPE)(_logical(_combine))
+
+
+@pointwise(aten.bitwise_not.default, dtypes=INTEGERS | {BOOL})
+def bitwise_not(x: Value) -> Value:
+    return ~x
+
+
+@pointwise(aten.logical_not.default, dtypes=EVERY_DTYPE)
+def logical_not(x: Value) -> Value:
+    return ~x.to(BOOL)
+
+
+@pointwise(aten.bitwise_left_shift.Tensor, aten.bitwise_left_shift.Tensor_Scalar, operands=BINARY, dtypes=INTEGERS)
+@pointwise(aten.__lshift__.Tensor, aten.__lshift__.Scalar, operands=BINARY, dtypes=INTEGERS)
+def left_shift(x: Value, count: Value) -> Value:
+    return apply("shl", x, count)
+
+
+@pointwise(aten.bitwise_right_shift.Tensor, aten.bitwise_right_shift.Tensor_Scalar, operands=BINARY, dtypes=INTEGERS)
+@pointwise(aten.__rshift__.Tensor, aten.__rshift__.Scalar, operands=BINARY, dtypes=INTEGERS)
+def right_shift(x: Value, count: Value) -> Value:
+    return apply("shr", x, count)
+
+
+@pointwise(aten.isnan.default, dtypes=NUMBERS)
+def isnan(x: Value) -> Value:
+    return f.isnan(x)
+
+
+@pointwise(aten.isinf.default)
+def isinf(x: Value) -> Value:
+    return abs(x).eq(math.inf)
+
+
+@pointwise(aten.maximum.default, aten.clamp_min.default, aten.clamp_min.Tensor, operands=BINARY, dtypes=EVERY_DTYPE)
+def maximum(a: Value, b: Value) -> Value:
+    return f.maximum(a, b)
+
+
+@pointwise(aten.minimum.default, aten.clamp_max.default, aten.clamp_max.Tensor, operands=BINARY, dtypes=EVERY_DTYPE)
+def minimum(a: Value, b: Value) -> Value:
+    return f.minimum(a, b)
+
+
+@pointwise(aten.clamp.default, aten.clamp.Tensor, operands=(0, 1, 2), dtypes=NUMBERS)
+def clamp(x: Value, low: Value | None, high: Value | None) -> Value:
+    x = x if low is None else f.maximum(x, low)
+    return x if high is None else f.minimum(x, high)
+
+
+@pointwise(aten.where.self, operands=(1, 2), dtypes=EVERY_DTYPE)
+def where(condition: Value, a: Value, b: Value) -> Value:
+    return f.where(condition, a, b)
+
+
+@declare(
+    aten.masked_fill.Scalar,
+    aten.masked_fill.Tensor,
+    dtypes=EVERY_DTYPE,
+    is_pointwise=True,
+    is_probed=True,
+    takes_numbers=True,
+)
+def masked_fill(trace: Trace, x: Array, mask: Array, value: Argument) -> Array:
+    # Whether a tensor of another dtype overflows, and so raises, depends on its value.
+    require(mask.dtype is BOOL and (not isinstance(value, Array) or value.dtype is x.dtype), Refusal.DTYPE)
+    filled = f.where(mask, as_value(value, x.dtype), x.widen())
+    return trace.result(filled.expand(broadcast(x.shape, mask.shape)), x.dtype)

@@ -1,0 +1,95 @@
+"""The table of declared ops. An op's in-place and out= forms are found from its schema, not declared."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from npufuse.ir.prims import FLOATS, DType
+from npufuse.torch_private import OpOverload, Parameter, name_of, parameters_of
+
+# It takes a `Trace` and the op's arguments, each tensor as an `Array` and each run-time number as a `Scalar`. It
+# returns the results as arrays, or raises `Refused`.
+Lowering = Callable[..., Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+ALIASES = {"cast": "_to_copy"}  # Names that users know from torch_npu's switches.
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    op: OpOverload
+    lower: Lowering
+    dtypes: frozenset[DType] = FLOATS  # For the docs and the tests. The lowering enforces it.
+    is_pointwise: bool = False  # Each element of the result depends only on the same element of each operand.
+    is_probed: bool = False  # PyTorch's kernel is tried on one element, to learn whether the call would raise.
+    takes_numbers: bool = False  # Its ints are operands, to be passed at launch. Otherwise they are axes or sizes.
+    constants: Collection[float] = ()  # Numbers that choose the formula, and so are not passed at launch.
+    size: Callable[..., int] | None = None  # The elements that a call works on, if its operands' sizes mislead.
+
+
+class Form(NamedTuple):
+    """One overload that a declaration serves."""
+
+    op: OpOverload
+    declaration: Declaration
+    target: str | None  # The argument that an in-place or out= form writes and returns.
+
+
+_declarations: dict[tuple[str, str, tuple[str, ...]], Declaration] = {}
+on_change: list[Callable[[], None]] = []  # Whoever memoises `find` adds a way to forget.
+
+
+def declare(*ops: OpOverload, **traits: Any) -> Callable[[Function], Function]:
+    """Declares the decorated lowering for these functional overloads. `traits` are fields of `Declaration`."""
+
+    def register(lower: Function) -> Function:
+        for op in ops:
+            _declarations[op.namespace, name_of(op), input_types(parameters_of(op))] = Declaration(op, lower, **traits)
+        for forget in on_change:
+            forget()
+        return lower
+
+    return register
+
+
+def input_types(parameters: Collection[Parameter]) -> tuple[str, ...]:
+    return tuple(parameter.type for parameter in parameters if not parameter.is_out)
+
+
+def functional_name(name: str) -> str:
+    return re.sub(r"^__i(\w+)__$", r"__\1__", name) if name.endswith("__") else name.removesuffix("_")
+
+
+def find(op: OpOverload) -> Form | None:
+    name, parameters = name_of(op), parameters_of(op)
+    declaration = _declarations.get((op.namespace, functional_name(name), input_types(parameters)))
+    targets = [parameter.name for parameter in parameters if parameter.is_out]
+    if name != functional_name(name):
+        targets.append(parameters[0].name)
+    if declaration is None or len(targets) > 1:
+        return None
+    return Form(op, declaration, targets[0] if targets else None)
+
+
+def overloads(namespace: str, name: str) -> list[OpOverload]:
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+
+
+def _spellings(name: str) -> tuple[str, str]:
+    return name, f"__i{name[2:]}" if name.endswith("__") else f"{name}_"
+
+
+def forms() -> Iterator[Form]:
+    """Every overload that is fused, other than the foreach ones."""
+    for namespace, name in dict.fromkeys(key[:2] for key in _declarations):
+        for spelling in _spellings(name):
+            yield from filter(None, map(find, overloads(namespace, spelling)))
+
+
+def names() -> set[str]:
+    """The names of the declared ops and of their in-place forms."""
+    return {name_of(form.op) for form in forms()}

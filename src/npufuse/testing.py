@@ -1,0 +1,139 @@
+"""Checks that a function behaves the same fused as in eager. The `op_parity` fixture is `assert_parity`."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from npufuse.api import fusion
+from npufuse.choices import choose
+from npufuse.refusal import Refusal
+from npufuse.report import Report
+from npufuse.torch_private import flatten, map_tensors
+
+Expected = Refusal | str
+
+
+def available_backends() -> list[str]:
+    """Those of "cpu", "ascend-sim" and "npu" that this machine can run."""
+    backends = ["cpu"]
+    if shutil.which(shlex.split(os.environ.get("CXX", "").strip() or "c++")[0]):
+        backends.append("ascend-sim")
+    if hasattr(torch, "npu") and torch.npu.is_available():
+        backends.append("npu")
+    return backends
+
+
+def assert_parity(
+    function: Callable[..., Any],
+    *args: Any,
+    refusal: Expected | Mapping[str, Expected] | None = None,
+    launches: int | None = None,
+    exact: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    backends: Iterable[str] | None = None,
+    options: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> dict[str, Report]:
+    """Calls `function(*args, **kwargs)` on copies of the arguments, eagerly and fused, and returns the reports.
+
+    It compares the results, the arguments afterwards and, where arguments require them, the gradients: values, dtypes
+    and strides. It fails if nothing was fused.
+
+    refusal: a `Refusal` or its name, or one for each backend, that the report must hold. Nothing need be fused then.
+    launches: the exact number of launches.
+    exact: the values must be equal. Otherwise `rtol` and `atol` are those of `torch.testing.assert_close`.
+    options: further options of `fusion`.
+    """
+    __tracebackhide__ = True
+    tolerance = {"rtol": 0, "atol": 0} if exact else {"rtol": rtol, "atol": atol}
+    names = [backends] if isinstance(backends, str) else backends or available_backends()
+    reports = {}
+    for backend in [choose("backend", name, ("cpu", "ascend-sim", "npu")) for name in names]:
+        device = "npu" if backend == "npu" else "cpu"
+        expected = _outcome(function, *_copies((args, kwargs), device))
+        copies = _copies((args, kwargs), device)
+        defaults = {"backend": backend if backend == "ascend-sim" else "auto", "min_numel": 0, "poison": True}
+        with fusion(**{**defaults, **(options or {})}) as report:
+            actual = _outcome(function, *copies)
+        for part in expected:
+            assert_same(actual[part], expected[part], f"{part} on {backend}", **tolerance)
+        _check_report(report, backend, refusal.get(backend) if isinstance(refusal, Mapping) else refusal, launches)
+        reports[backend] = report
+    return reports
+
+
+def assert_same(actual: Any, expected: Any, what: str = "result", **tolerance: Any) -> None:
+    """Compares nested results: tensors by value, dtype and strides, and anything else by equality."""
+    __tracebackhide__ = True
+    (ours, our_structure), (theirs, their_structure) = flatten(actual), flatten(expected)
+    assert our_structure == their_structure, f"{what}: the structure is {our_structure}, not {their_structure}"
+    for index, (left, right) in enumerate(zip(ours, theirs, strict=True)):
+        where = f"{what}, item {index}"
+        assert type(left) is type(right), f"{where}: {type(left)} is not {type(right)}"
+        if isinstance(right, torch.Tensor | float):
+            message = f"{where}: {{}}".format
+            torch.testing.assert_close(left, right, equal_nan=True, msg=message, **tolerance)
+            assert _strides(left) == _strides(right), f"{where}: strides {_strides(left)} are not {_strides(right)}"
+        else:
+            assert left == right, f"{where}: {left!r} is not {right!r}"
+
+
+def _strides(tensor: Any) -> list[int]:
+    """The strides that matter: that of an axis of size 1 leads nowhere."""
+    if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided or not tensor.numel():
+        return []
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def _copies(arguments: Any, device: str) -> Any:
+    """Copies that keep the tensors' strides, and what memory they share."""
+    storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+    copies: dict[int, torch.Tensor] = {}
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout is not torch.strided:
+            return tensor.detach().to(device, copy=True)
+        if id(tensor) not in copies:
+            storage = tensor.untyped_storage()
+            if storage not in storages:
+                raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+                storages[storage] = raw.to(device, copy=True).untyped_storage()
+            blank = torch.empty(0, dtype=tensor.dtype, device=device)
+            blank.set_(storages[storage], tensor.storage_offset(), tensor.shape, tensor.stride())
+            copies[id(tensor)] = blank.requires_grad_(tensor.requires_grad)
+        return copies[id(tensor)]
+
+    return map_tensors(copy, arguments)
+
+
+def _outcome(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def differentiable(tree: Any) -> list[torch.Tensor]:
+        return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+
+    inputs = differentiable((args, kwargs))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        result = function(*args, **kwargs)
+        outputs, gradients = differentiable(result), None
+        if inputs and outputs:
+            upstream = [torch.randn_like(output) for output in outputs]
+            gradients = torch.autograd.grad(outputs, inputs, upstream, allow_unused=True)
+    tensors = [leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, torch.Tensor)]
+    return {"result": result, "arguments": tensors, "gradients": gradients}
+
+
+def _check_report(report: Report, backend: str, refusal: Expected | None, launches: int | None) -> None:
+    __tracebackhide__ = True
+    if refusal is None:
+        assert report.launches or report.gemms, f"nothing was fused on {backend}:\n{report}"
+    else:
+        if not isinstance(refusal, Refusal):
+            refusal = Refusal[choose("refusal", refusal, [name.lower() for name in Refusal.__members__]).upper()]
+        reasons = {reason for _, reason in report.fallbacks}
+        assert refusal in reasons, f"no call was refused as {refusal.name} on {backend}:\n{report}"
+    assert launches in (None, report.launches), f"expected {launches} launches on {backend}:\n{report}"

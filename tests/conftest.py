@@ -1,0 +1,24 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# A result is NaN until it is computed, so that a missed flush cannot pass on leftover memory.
+os.environ["NPUFUSE_POISON"] = "1"
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    import torch
+
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["auto", "ascend-sim"])
+def backend(request):
+    return request.param
