@@ -5,6 +5,15 @@ from typing import Protocol
 
 import torch
 
+from npufuse.backends.ascend import parameters
+from npufuse.backends.ascend.body import Body
+from npufuse.backends.ascend.buffers import Buffers
+from npufuse.backends.ascend.limits import LIMITS
+from npufuse.backends.ascend.render import render
+from npufuse.backends.ascend.tiling import choose_tiling
+from npufuse.backends.base import Launch
+from npufuse.ir.kernel import Geometry, Kernel
+
 Ranges = Sequence[tuple[int, int]]  # Each is an address and a length in bytes.
 
 
@@ -26,3 +35,53 @@ class Runtime(Protocol):
 
     def workspace(self, nbytes: int) -> torch.Tensor:
         """Uninitialised device memory. The caller holds it until the launches that use it return."""
+
+
+class AscendBackend:
+    limits = LIMITS
+    min_numel = 0  # On a device even the smallest op costs a launch, which is what fusing it saves.
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.name = runtime.name
+        self.runtime = runtime
+
+    def render(self, kernel: Kernel) -> str:
+        body = Body(kernel)
+        return render(body, Buffers(body))
+
+    def build(self, kernel: Kernel) -> "AscendProgram":
+        return AscendProgram(kernel, self.runtime)
+
+
+class AscendProgram:
+    def __init__(self, kernel: Kernel, runtime: Runtime) -> None:
+        self._body, self._runtime = Body(kernel), runtime
+        buffers = Buffers(self._body)
+        self._footprint = buffers.footprint
+        self._binary = runtime.build(render(self._body, buffers), kernel.name)
+        self.compiled = self._binary.compiled
+
+    def bind(self, geometry: Geometry) -> Launch:
+        body, runtime, binary = self._body, self._runtime, self._binary
+        tiling = choose_tiling(body, self._footprint, geometry, runtime.vector_cores)
+        launches = parameters.launches(body, geometry, tiling)
+        workspace_bytes = parameters.workspace_bytes(body, tiling)
+        pack = parameters.per_call_layout(body.kernel).pack
+        lengths = [
+            dtype.size * (1 + sum((size - 1) * stride for size, stride in zip(geometry.sizes, strides, strict=True)))
+            for (dtype, _), strides in zip(body.kernel.operands, geometry.strides, strict=True)
+        ]
+        loaded = [access.operand for access in (*body.streamed, *body.held)]
+        stored = [store.operand for store in body.kernel.stores]
+
+        def launch(addresses: Sequence[int], scalars: Sequence[float]) -> int:
+            workspace = runtime.workspace(workspace_bytes) if workspace_bytes else None
+            shared = [] if workspace is None else [(workspace.data_ptr(), workspace_bytes)]
+            readable = [(addresses[operand], lengths[operand]) for operand in loaded] + shared
+            writable = [(addresses[operand], lengths[operand]) for operand in stored] + shared
+            arguments = pack(*addresses, shared[0][0] if shared else 0, *scalars)
+            for blocks, rest in launches:
+                binary.launch(blocks, arguments + rest, readable, writable)
+            return len(launches)
+
+        return launch

@@ -1,0 +1,217 @@
+"""Straight-line vector instructions over registers that have no address yet, written with Python's operators."""
+
+import math
+import struct
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from npufuse.ir.prims import BF16, BOOL, F16, F32, I32
+
+FLOAT, INT, HALF, BYTE = "float", "int32_t", "half", "uint8_t"
+MASK = "uint16_t"  # One bit for each lane. Bitwise instructions exist only in 16 bits.
+_UNSIGNED = "uint32_t"
+C_TYPES = {F32: FLOAT, I32: INT, F16: HALF, BF16: "bfloat16_t", BOOL: BYTE}
+
+LANE_GROUP = 128  # `laneGroup` in prelude/walk.h.
+
+
+class Room(NamedTuple):
+    """Bytes on chip, as `TileWalk::bytes` in prelude/walk.h takes them."""
+
+    per_lane_group: int = 0
+    per_row_group: int = 0
+    per_eight_rows: int = 0
+
+    def plus(self, other: "Room", times: int = 1) -> "Room":
+        return Room(*(own + times * added for own, added in zip(self, other, strict=True)))
+
+    def bytes(self, rows: int, pitch: int) -> int:
+        return (
+            self.per_lane_group * -(-rows * pitch // LANE_GROUP)
+            + self.per_row_group * -(-rows // LANE_GROUP)
+            + self.per_eight_rows * -(-rows // 8)
+        )
+
+
+TILE = Room(per_lane_group=4 * LANE_GROUP)
+COLUMN = Room(per_row_group=4 * LANE_GROUP)
+_MASK_ROOMS = {TILE: Room(per_lane_group=32), COLUMN: Room(per_row_group=32)}  # Padded to whole blocks.
+BLOCKS = Room(per_eight_rows=8 * 32)  # One block for each row.
+DOUBLE_BLOCKS = BLOCKS.plus(BLOCKS)
+
+
+@dataclass(eq=False)
+class Register:
+    room: Room
+    kept: bool = False  # Whether it must outlast the visit to one tile.
+
+
+class Tensor(NamedTuple):
+    register: Register
+    type: str
+
+
+class Call(NamedTuple):
+    function: str
+    arguments: tuple[Tensor | str, ...]
+    written: int  # How many of the first arguments it writes.
+    in_place: bool  # Whether the first may be the very memory of one that is read.
+
+
+@dataclass(eq=False)
+class Code:
+    """Instructions over one tile or one column. The C variable `count` holds its lanes, in whole lane groups."""
+
+    room: Room
+    calls: list[Call] = field(default_factory=list)
+    _results: dict[tuple[object, ...], "Lanes"] = field(default_factory=dict)
+
+    def call(self, function: str, *arguments: "Lanes | str", written: int = 1, in_place: bool = False) -> None:
+        operands = tuple(each.operand if isinstance(each, Lanes) else each for each in arguments)
+        self.calls.append(Call(function, operands, written, in_place))
+
+    def fresh(self, type: str, room: Room | None = None) -> "Lanes":
+        return Lanes(self, type, Register(room or (_MASK_ROOMS[self.room] if type == MASK else self.room)))
+
+    def compute(self, function: str, type: str, *arguments: "Lanes | str", in_place: bool = True) -> "Lanes":
+        """The result of an instruction that has no other effect, so that one call serves all who ask."""
+        key = (function, type, *arguments)
+        if key not in self._results:
+            self._results[key] = self.fresh(type)
+            self.call(function, self._results[key], *arguments, in_place=in_place)
+        return self._results[key]
+
+    def constant(self, number: float, type: str) -> "Lanes":
+        if type == INT:
+            return Lanes(self, type, f"int32_t({(int(number) + 2**31) % 2**32 - 2**31})")
+        (bits,) = struct.unpack("I", struct.pack("f", number))
+        (rounded,) = struct.unpack("f", struct.pack("I", bits))
+        text = f"{float(f'{rounded:.9g}')}f" if math.isfinite(rounded) else f"floatWithBits({bits:#x})"
+        return Lanes(self, type, text if type == FLOAT else f"{type}({text})")
+
+
+_MIRRORED = {"LT": "GT", "LE": "GE", "EQ": "EQ", "GT": "LT", "GE": "LE"}
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A register, or the C expression of a scalar that all lanes share. Each operator is what the hardware does."""
+
+    code: Code
+    type: str
+    source: Register | str
+
+    @property
+    def is_scalar(self) -> bool:
+        return isinstance(self.source, str)
+
+    @property
+    def register(self) -> Register:
+        assert isinstance(self.source, Register)
+        return self.source
+
+    @property
+    def operand(self) -> Tensor | str:
+        return self.source if isinstance(self.source, str) else Tensor(self.source, self.type)
+
+    def like(self, other: "Lanes | float") -> "Lanes":
+        return other if isinstance(other, Lanes) else self.code.constant(other, self.type)
+
+    def filled(self) -> "Lanes":
+        """The same in a register. A scalar is written out for each use, since holding it would shrink the tile."""
+        if not self.is_scalar:
+            return self
+        result = self.code.fresh(self.type)
+        self.code.call("Duplicate", result, self, "count")
+        return result
+
+    def viewed(self, type: str) -> "Lanes":
+        return replace(self.filled(), type=type)
+
+    def apply(self, function: str) -> "Lanes":
+        return self.code.compute(function, self.type, self.filled(), "count")
+
+    def cast(self, type: str, mode: str, count: str = "count") -> "Lanes":
+        same_width = {type, self.type} <= {FLOAT, INT}
+        return self.code.compute("Cast", type, self.filled(), f"RoundMode::CAST_{mode}", count, in_place=same_width)
+
+    def combine(self, function: str, other: "Lanes | float") -> "Lanes":
+        """One of the commutative instructions, each of which has a form that takes a scalar."""
+        a, b = (self.like(other), self) if self.is_scalar else (self, self.like(other))
+        return self.code.compute(function + "s" * b.is_scalar, self.type, a.filled(), b, "count")
+
+    def compare(self, mode: str, other: "Lanes | float") -> "Lanes":
+        a, b = self, self.like(other)
+        if a.is_scalar:
+            a, b, mode = b, a, _MIRRORED[mode]
+        result = self.code.fresh(MASK)
+        function = "CompareScalar" if b.is_scalar else "Compare"
+        self.code.call(function, result.viewed(BYTE), a.filled(), b, f"CMPMODE::{mode}", "count")
+        return result
+
+    def select(self, chosen: "Lanes", other: "Lanes | float") -> "Lanes":
+        """`chosen` where this mask is set. The instruction takes only floats, but moves their bits untouched."""
+        other = chosen.like(other)
+        if chosen.type == INT:
+            return self.select(chosen.viewed(FLOAT), other.viewed(FLOAT)).viewed(INT)
+        if chosen.is_scalar and not other.is_scalar:
+            return (~self).select(other, chosen)
+        mode = f"SELMODE::VSEL_TENSOR_{'SCALAR' if other.is_scalar else 'TENSOR'}_MODE"
+        return self.code.compute("Select", chosen.type, self.viewed(BYTE), chosen.filled(), other, mode, "count")
+
+    def _bitwise(self, function: str, *others: "Lanes") -> "Lanes":
+        result = self.code.fresh(self.type)
+        count = "count / 16" if self.type == MASK else "count * 2"
+        self.code.call(function, *(each.viewed(MASK) for each in (result, self, *others)), count, in_place=True)
+        return result
+
+    def _shift(self, function: str, bits: int) -> "Lanes":
+        return self.code.compute(function, _UNSIGNED, self.viewed(_UNSIGNED), f"{bits}u", "count").viewed(INT)
+
+    def __add__(self, other: "Lanes | float") -> "Lanes":
+        return self.combine("Add", other)
+
+    def __mul__(self, other: "Lanes | float") -> "Lanes":
+        return self.combine("Mul", other)
+
+    def __neg__(self) -> "Lanes":
+        return replace(self, source=f"-({self.source})") if self.is_scalar and self.type == FLOAT else self * -1
+
+    def __sub__(self, other: "Lanes | float") -> "Lanes":
+        if not isinstance(other, Lanes) or self.is_scalar or other.is_scalar:
+            return self + -other
+        return self.code.compute("Sub", self.type, self, other, "count")
+
+    def __rsub__(self, other: float) -> "Lanes":
+        return -self + other
+
+    def __truediv__(self, other: "Lanes | float") -> "Lanes":
+        return self.code.compute("Div", self.type, self.filled(), self.like(other).filled(), "count")
+
+    def __rtruediv__(self, other: float) -> "Lanes":
+        return self.like(other) / self
+
+    def __lt__(self, other: "Lanes | float") -> "Lanes":
+        return self.compare("LT", other)
+
+    def __gt__(self, other: "Lanes | float") -> "Lanes":
+        return self.compare("GT", other)
+
+    def eq(self, other: "Lanes | float") -> "Lanes":
+        return self.compare("EQ", other)
+
+    def __and__(self, other: "Lanes") -> "Lanes":
+        return self._bitwise("And", other)
+
+    def __or__(self, other: "Lanes") -> "Lanes":
+        return self._bitwise("Or", other)
+
+    def __invert__(self) -> "Lanes":
+        return self._bitwise("Not")
+
+    def __lshift__(self, bits: int) -> "Lanes":
+        return self._shift("ShiftLeft", bits)
+
+    def __rshift__(self, bits: int) -> "Lanes":
+        """Shifts zeros in."""
+        return self._shift("ShiftRight", bits)
