@@ -9,9 +9,9 @@ struct SpaceFacts {
   int64_t capacity, alignment;
 };
 
-// Select keeps the top 8 KiB of the unified buffer for itself, and the vendor's runtime the top 256 bytes of L1.
+// Select keeps the top 8 KiB of the unified buffer for itself, and the vendor's runtime the top 128 bytes of L1.
 constexpr SpaceFacts SPACE_FACTS[] = {
-    {"UB", 184 << 10, 32}, {"L1", (512 << 10) - 256, 32}, {"L0A", 64 << 10, 512},
+    {"UB", 184 << 10, 32}, {"L1", (512 << 10) - 128, 32}, {"L0A", 64 << 10, 512},
     {"L0B", 64 << 10, 512}, {"L0C", 128 << 10, 64},
 };
 constexpr size_t MAX_BUFFERS = 64;
@@ -216,7 +216,8 @@ Space spaceOf(const Local& tensor) { return bufferOf(tensor).space; }
 Operand::Operand(const Local& tensor, Space space, int64_t alignment)
     : address(tensor.address), room(tensor.end - tensor.address), space(space) {
   const char* name = SPACE_FACTS[space].name;
-  if (spaceOf(tensor) != space) fail("position", "an operand is in %s, not %s", SPACE_FACTS[spaceOf(tensor)].name, name);
+  if (spaceOf(tensor) != space)
+    fail("position", "an operand is in %s, not %s", SPACE_FACTS[spaceOf(tensor)].name, name);
   if (space != UB) alignment = std::max(alignment, SPACE_FACTS[space].alignment);
   if (address % alignment)
     fail("alignment", "an operand starts at %#lx in %s, not at a multiple of %ld bytes", address, name, alignment);

@@ -84,7 +84,8 @@ template <class To, class From> void saturateAs(const From* values, uint8_t* dst
   constexpr To low = std::numeric_limits<To>::min(), high = std::numeric_limits<To>::max();
   for (int64_t i = 0; i < count; i++) {
     From value = values[i];
-    reinterpret_cast<To*>(dst)[i] = value != value ? 0 : value <= From(low) ? low : value >= From(high) ? high : To(value);
+    reinterpret_cast<To*>(dst)[i] =
+        value != value ? 0 : value <= From(low) ? low : value >= From(high) ? high : To(value);
   }
 }
 

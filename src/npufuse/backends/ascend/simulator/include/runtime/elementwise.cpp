@@ -25,8 +25,8 @@ constexpr unsigned ACCUMULATES = setOf(Op::Add, Op::Sub, Op::Mul, Op::Max, Op::M
 
 // The device looks reciprocals up in a table. This keeps 8 bits, so that no tolerance hides their use.
 inline float approximate(float value) {
-  return fabsf(value) >= 0x1p-125f && fabsf(value) < INFINITY ? bitCast<float>((bitCast<uint32_t>(value) - 1) & ~0x7FFFu)
-                                                              : value;
+  bool ordinary = fabsf(value) >= 0x1p-125f && fabsf(value) < INFINITY;
+  return ordinary ? bitCast<float>((bitCast<uint32_t>(value) - 1) & ~0x7FFFu) : value;
 }
 
 #define EACH(expression)                                 \
@@ -164,7 +164,8 @@ int64_t longestRun(const Walk& walk) { return walk.lanes.counted ? walk.runs[0].
 
 }  // namespace
 
-void elementwise(Op op, const Local& dst, const Local* src0, const Local* src1, const void* scalar, const Lanes& lanes) {
+void elementwise(Op op, const Local& dst, const Local* src0, const Local* src1, const void* scalar,
+                 const Lanes& lanes) {
   issue(OP_FACTS[int(op)].name, PIPE_V);
   requireType(dst.type, OP_FACTS[int(op)].types);
   int64_t size = sizeOf(dst.type);

@@ -66,8 +66,8 @@ void requireOrdered(bool writing, bool otherWrote, int block, int core, int pipe
 }
 
 void requireAfterWriter(bool writing, const Segment& segment, uint64_t address) {
-  if (segment.writerBlock >= 0)
-    requireOrdered(writing, true, segment.writerBlock, segment.writerCore, segment.writerPipe, segment.written, address);
+  if (segment.writerBlock < 0) return;
+  requireOrdered(writing, true, segment.writerBlock, segment.writerCore, segment.writerPipe, segment.written, address);
 }
 
 // Marks the bytes from `begin` to `end` that held no data at the launch.

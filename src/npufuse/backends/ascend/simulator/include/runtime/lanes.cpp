@@ -33,7 +33,9 @@ void addRepeatedRuns(Walk& walk) {
   else if (!(mask.bits[0] | mask.bits[1]) || (walk.perRepeat < 128 && mask.bits[1]) ||
            (walk.perRepeat < 64 && mask.bits[0] >> walk.perRepeat))
     fail("field", "the mask is empty, or has bits beyond the %ld lanes of a repeat", walk.perRepeat);
-  auto enabled = [&](int64_t lane) { return mask.bits ? mask.bits[lane / 64] >> lane % 64 & 1 : lane < int64_t(mask.length); };
+  auto enabled = [&](int64_t lane) {
+    return mask.bits ? mask.bits[lane / 64] >> lane % 64 & 1 : lane < int64_t(mask.length);
+  };
 
   int64_t longest = walk.perRepeat;
   for (int k = 0; k < 3; k++) {

@@ -11,7 +11,8 @@ struct FunctionFacts {
 
 // In the order of `Function`.
 constexpr FunctionFacts FUNCTION_FACTS[] = {
-    {"Tanh", 1, 4, 7}, {"Erf", 3, 8, 25}, {"Sin", 3, 8, 30}, {"Cos", 3, 8, 30}, {"Floor", 0, 2, 1}, {"Power", 7, 14, 40},
+    {"Tanh", 1, 4, 7}, {"Erf", 3, 8, 25}, {"Sin", 3, 8, 30},
+    {"Cos", 3, 8, 30}, {"Floor", 0, 2, 1}, {"Power", 8, 15, 40},
 };
 
 constexpr float TANH_CLAMP = 8.8f, ERF_CLAMP = 3.92f, ANGLE_LIMIT = 65504;

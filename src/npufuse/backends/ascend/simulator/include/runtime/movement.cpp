@@ -49,22 +49,35 @@ void gather(const Local& dst, const Local& src, const Local& offsets, int64_t ba
   for (int64_t i = 0; i < count; i++) moveElement(to, i * size, from, base + places[i], size);
 }
 
+// The vendor's code fills the first block from the scalar unit, through a float, and does not first wait for the
+// vector pipe. The rest follows by vector additions.
 void sequence(const Local& dst, const void* first, int64_t count) {
-  issue("CreateVecIndex", PIPE_V);
+  currentPipe();
+  issue("CreateVecIndex", PIPE_S);
   requireType(dst.type, ARITHMETIC);
-  int64_t size = sizeOf(dst.type);
-  requireField("the count", count, 1, 255 * REPEAT / size);
+  requireField("the count", count, 1, 1 << 20);
+  int64_t size = sizeOf(dst.type), perBlock = BLOCK / size;
   Operand to(dst);
+  to.write(0, std::min(count, perBlock) * size);
+  int event = takeEvent(HardEvent::S_V);
+  raiseFlag(HardEvent::S_V, event);
+  awaitFlag(HardEvent::S_V, event);
+  returnEvent(HardEvent::S_V, event);
+  issue("CreateVecIndex", PIPE_V);
   to.write(0, count * size);
+  machine().counts.scalar_accesses += std::min(count, perBlock);
+  machine().counts.vector_instructions += count * size / REPEAT;
+
+  float start;
+  if (dst.type == Type::I32) start = *static_cast<const int32_t*>(first);
+  else widen(dst.type, static_cast<const uint8_t*>(first), &start, 1);
   memset(to.undefined, 0, count * size);
   for (int64_t i = 0; i < count; i++) {
     if (setOf(dst.type) & FLOATS) {
-      float value;
-      widen(dst.type, static_cast<const uint8_t*>(first), &value, 1);
-      value += i;
+      float value = start + i;
       narrow(dst.type, &value, to.data + i * size, 1);
     } else {
-      uint32_t value = i + (size == 4 ? *(const uint32_t*)first : *(const uint16_t*)first);
+      int64_t value = int64_t(start + i % perBlock) + i / perBlock * perBlock;
       memcpy(to.data + i * size, &value, size);
     }
   }
