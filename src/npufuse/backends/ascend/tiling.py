@@ -70,7 +70,8 @@ class _Planner:
         widest = LANE_GROUP * bisect_right(groups, CAPACITY, key=lambda pitch: self.footprint.bytes(1, pitch))
         limits = [widest] + [1 << power for power in range(13, 4, -1) if 1 << power < widest]
         for width in dict.fromkeys(self._extent(self.last, _divide_up(self.sizes[-1], limit)) for limit in limits):
-            for row_axis in [axis for axis in range(self.last) if self._can_stack(axis, width)] or [None]:
+            stackable: list[int | None] = [axis for axis in range(self.last) if self._can_stack(axis, width)]
+            for row_axis in stackable or [None]:
                 extents = [1] * self.last + [width]
                 if row_axis is not None:
                     extents[row_axis] = self._extent(row_axis, _divide_up(self.sizes[row_axis], self._most_rows(width)))

@@ -89,6 +89,7 @@ template <class T>
 __aicore__ inline void packColumn(const LocalTensor<T>& dst, const LocalTensor<int32_t>& offsets,
                                   const LocalTensor<T>& src, int32_t rows, int32_t apart) {
   if (apart == 1) return copyLanes(dst, src, rows);
+  handOver<HardEvent::V_S>();  // The scalar unit writes the first indices.
   CreateVecIndex(offsets, static_cast<int32_t>(0), static_cast<uint32_t>(rows));
   PipeBarrier<PIPE_V>();
   Muls(offsets, offsets, static_cast<int32_t>(apart * sizeof(T)), rows);
