@@ -61,9 +61,10 @@ class AscendProgram:
         self._binary = runtime.build(render(self._body, buffers), kernel.name)
         self.compiled = self._binary.compiled
 
-    def bind(self, geometry: Geometry) -> Launch:
+    def bind(self, geometry: Geometry, *, cores: int | None = None, prefer_split: bool = False) -> Launch:
+        """The keywords let a trial of the kernel reach, on little data, the paths that only large data takes."""
         body, runtime, binary = self._body, self._runtime, self._binary
-        tiling = choose_tiling(body, self._footprint, geometry, runtime.vector_cores)
+        tiling = choose_tiling(body, self._footprint, geometry, cores or runtime.vector_cores, prefer_split)
         launches = parameters.launches(body, geometry, tiling)
         workspace_bytes = parameters.workspace_bytes(body, tiling)
         pack = parameters.per_call_layout(body.kernel).pack

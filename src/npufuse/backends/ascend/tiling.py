@@ -38,9 +38,12 @@ class Tiling(NamedTuple):
     parts: int  # The cores in a team. More than one share the sweeps of a job, with a launch for each pass.
 
 
-def choose_tiling(body: Body, footprint: Room, geometry: Geometry, cores: int) -> Tiling:
+def choose_tiling(body: Body, footprint: Room, geometry: Geometry, cores: int, prefer_split: bool) -> Tiling:
     planner = _Planner(body, footprint, geometry, cores)
-    return min(planner.candidates(), key=lambda tiling: (planner.price(tiling), tiling.teams * tiling.parts))
+    return min(
+        planner.candidates(),
+        key=lambda tiling: (prefer_split and tiling.parts == 1, planner.price(tiling), tiling.teams * tiling.parts),
+    )
 
 
 def _divide_up(a: int, b: int) -> int:
