@@ -101,5 +101,14 @@ def runtime_path() -> Path:
         return Path(_runtime._name)
 
 
+def _renew_lock() -> None:
+    """The thread that held it at a fork does not exist in the child."""
+    global _runtime_lock
+    _runtime_lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
 def _pack(ranges: Sequence[tuple[int, int]]) -> bytes:
     return array("Q", chain.from_iterable(ranges)).tobytes()
