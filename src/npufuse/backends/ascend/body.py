@@ -45,10 +45,6 @@ class Access(NamedTuple):
     is_tile: bool  # Otherwise it is a column.
     register: Register
 
-    @property
-    def room(self) -> Room:
-        return Room(per_lane_group=self.dtype.size * LANE_GROUP) if self.is_tile else BLOCKS
-
 
 class Body:
     """A value's *level* is the number of passes that end before it is needed, and its section is set by that and by
@@ -175,16 +171,15 @@ class Body:
         return lanes
 
     def _access(self, operand: int, section: Section, level: int) -> Access:
-        is_tile = section.code.room == TILE
-        access = Access(operand, self.kernel.operands[operand].dtype, section.span, level, is_tile, Register(TILE))
-        return access._replace(register=Register(access.room))
+        dtype, is_tile = self.kernel.operands[operand].dtype, section.code.room == TILE
+        room = Room(per_lane_group=dtype.size * LANE_GROUP) if is_tile else BLOCKS
+        return Access(operand, dtype, section.span, level, is_tile, Register(room))
 
     def _load(self, operand: int, home: Section, level: int) -> Lanes:
         code, access = home.code, self._access(operand, home, level)
         lanes = Lanes(code, C_TYPES[access.dtype], access.register)
         if home.is_held or home is self.prologue:
             self.held.append(access)
-            access.register.room = TILE if access.is_tile else BLOCKS  # It borrows a temporary.
             code.call("handOver<HardEvent::V_MTE2>", written=0)
             code.call("readTile" if access.is_tile else "readColumn", lanes, *self.window(access, "visit", "rows"))
             code.call("handOver<HardEvent::MTE2_V>", written=0)

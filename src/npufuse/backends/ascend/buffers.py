@@ -1,7 +1,7 @@
 """Gives each register a place on chip, and writes the instructions out with the barriers that they need."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import NamedTuple
 
 from npufuse.backends.ascend.body import Body
@@ -13,84 +13,112 @@ INPUTS, OUTPUTS, TEMPORARIES = "inputs", "outputs", "temporaries"
 
 
 class Slot(NamedTuple):
-    name: str
+    """A stretch of an area. Each area has one part for each field of `Room`, and a register lies in one of them."""
+
     area: str
-    offset: Room
-    room: Room
+    part: int
+    start: int
+    size: int
+
+    def overlaps(self, other: "Slot") -> bool:
+        return self[:2] == other[:2] and self.start < other.start + other.size and other.start < self.start + self.size
 
 
 class Buffers:
     """A position has at most 8 queue buffers, so all streamed operands share one queue, and all results another.
 
-    A register takes the slot of one that has died, be that a temporary or the tile of an input.
+    A temporary takes any memory that is idle for its whole life: that of a dead temporary, of an input that is used
+    up, or of a result that is yet to come.
     """
 
     def __init__(self, body: Body) -> None:
         self.areas: dict[str, Room] = {}
-        self.slots: dict[Register, Slot] = {}
-        self._counts: defaultdict[str, int] = defaultdict(int)
-        for access in body.streamed:
-            self.slots[access.register] = self._new_slot(INPUTS, access.room)
-        for access in (*body.element_stores, *body.row_stores):
-            self.slots[access.register] = self._new_slot(OUTPUTS, access.room)
-        self._allocate([call for section in (body.prologue, *body.sections) for call in section.code.calls])
+        self.views: dict[Tensor, str] = {}  # The variables that the statements so far have named.
+        self._slots: dict[Register, Slot] = {}
+        self._names: dict[Slot, str] = {}
+        calls = [call for section in (body.prologue, *body.sections) for call in section.code.calls]
+        self._first = {register: time for time, call in reversed(list(enumerate(calls))) for register in call.registers}
+        self._last = {register: time for time, call in enumerate(calls) for register in call.registers}
+
+        inputs = [access.register for access in body.streamed]
+        outputs = [access.register for access in (*body.element_stores, *body.row_stores)]
+        kept = [register for register in self._last if register.kept]
+        self._first |= dict.fromkeys([*inputs, *kept], 0)
+        self._last |= dict.fromkeys([*outputs, *kept], len(calls))
+        for area, registers in ((INPUTS, inputs), (OUTPUTS, outputs), (TEMPORARIES, kept)):
+            for register in sorted(registers, key=lambda register: register.room, reverse=True):
+                part, size = _measure(register.room)
+                self._assign(register, Slot(area, part, self.areas.get(area, Room())[part], size))
+        for time, call in enumerate(calls):
+            for register in call.registers:
+                if register not in self._slots:
+                    self._assign(register, self._find(register, call, time >= len(body.prologue.code.calls)))
 
         self.footprint = Room()
         for area, room in self.areas.items():
             self.footprint = self.footprint.plus(room, 1 if area == TEMPORARIES else QUEUE_BUFFERS)
-        self.views: dict[str, tuple[Slot, str]] = {}  # The variables that the statements so far have named.
 
-    def _new_slot(self, area: str, room: Room) -> Slot:
-        offset = self.areas.get(area, Room())
-        self.areas[area] = offset.plus(room)
-        self._counts[area] += 1
-        return Slot(f"{area[0]}{self._counts[area] - 1}", area, offset, room)
+    def _assign(self, register: Register, slot: Slot) -> None:
+        self._slots[register] = slot
+        room = list(self.areas.get(slot.area, Room()))
+        room[slot.part] = max(room[slot.part], slot.start + slot.size)
+        self.areas[slot.area] = Room(*room)
 
-    def _allocate(self, calls: list[Call]) -> None:
-        last_use = {register: index for index, call in enumerate(calls) for register in _registers(call)}
-        free: defaultdict[Room, list[Slot]] = defaultdict(list)
+    def _find(self, register: Register, call: Call, in_visit: bool) -> Slot:
+        first, last = self._first[register], self._last[register]
+        busy = {
+            each: slot for each, slot in self._slots.items() if self._first[each] <= last and self._last[each] >= first
+        }
+        part, size = _measure(register.room)
 
-        def release(registers: list[Register]) -> None:
-            for register in registers:
-                slot = self.slots[register]
-                if not register.kept and slot.area != OUTPUTS:
-                    free[slot.room].append(slot)
+        # A source and a destination must be the very same memory, or else disjoint.
+        for source in call.registers if call.in_place else ():
+            if source in busy and self._last[source] == first:
+                slot, others = busy[source], [slot for each, slot in busy.items() if each is not source]
+                if (slot.part, slot.size) == (part, size) and not _collide([slot], others):
+                    return slot
 
-        for index, call in enumerate(calls):
-            registers = _registers(call)
-            dying = [register for register in registers if last_use[register] == index]
-            early = [register for register in dying if call.in_place and register in self.slots]
-            release(early)
-            for register in registers:
-                if register not in self.slots:
-                    spare = [] if register.kept else free[register.room]
-                    self.slots[register] = spare.pop() if spare else self._new_slot(TEMPORARIES, register.room)
-            release([register for register in dying if register not in early])
+        def places() -> Iterator[Slot]:
+            for area in (INPUTS, OUTPUTS) if in_visit else ():
+                end = self.areas.get(area, Room())[part]
+                yield from (Slot(area, part, start, size) for start in range(0, end - size + 1, size))
+            yield from (Slot(TEMPORARIES, part, start, size) for start in count(0, size))
 
-    def variable(self, tensor: Tensor) -> str:
-        slot = self.slots[tensor.register]
-        name = f"{slot.name}_{tensor.type.removesuffix('_t')}"
-        self.views[name] = slot, tensor.type
-        return name
+        return next(slot for slot in places() if not _collide([slot], busy.values()))
+
+    def place(self, register: Register) -> tuple[str, Room]:
+        """A register's area, and its offset there."""
+        area, part, start, _ = self._slots[register]
+        return area, Room(*self.areas[area][:part], start)
 
     def statements(self, code: Code) -> Iterator[str]:
         """The vector unit overlaps instructions, so a barrier parts any two that conflict, and ends the code."""
-        written: set[Slot] = set()
-        used: set[Slot] = set()
+        written: list[Slot] = []
+        used: list[Slot] = []
         for call in code.calls:
-            slots = [self.slots[each.register] for each in call.arguments if isinstance(each, Tensor)]
+            slots = [self._slots[register] for register in call.registers]
             if call.function == "copyLanes" and slots[0] == slots[1]:
                 continue
-            if written.intersection(slots) or used.intersection(slots[: call.written]):
+            if _collide(slots, written) or _collide(slots[: call.written], used):
                 yield "PipeBarrier<PIPE_V>();"
-                written, used = set(), set()
-            written.update(slots[: call.written])
-            used.update(slots)
-            arguments = (self.variable(each) if isinstance(each, Tensor) else each for each in call.arguments)
+                written, used = [], []
+            written += slots[: call.written]
+            used += slots
+            arguments = (self._variable(each) if isinstance(each, Tensor) else each for each in call.arguments)
             yield f"{call.function}({', '.join(arguments)});"
         if used:
             yield "PipeBarrier<PIPE_V>();"
 
+    def _variable(self, tensor: Tensor) -> str:
+        slot = self._slots[tensor.register]
+        name = self._names.setdefault(slot, f"{slot.area[0]}{len(self._names)}")
+        return self.views.setdefault(tensor, f"{name}_{tensor.type.removesuffix('_t')}")
 
-def _registers(call: Call) -> list[Register]:
-    return list(dict.fromkeys(each.register for each in call.arguments if isinstance(each, Tensor)))
+
+def _measure(room: Room) -> tuple[int, int]:
+    """The one field of a register's room that is set, and its value."""
+    return room.index(max(room)), max(room)
+
+
+def _collide(these: Iterable[Slot], those: Iterable[Slot]) -> bool:
+    return any(one.overlaps(other) for one in these for other in those)

@@ -8,7 +8,7 @@ from pathlib import Path
 from npufuse.backends.ascend.body import Access, Body, Section
 from npufuse.backends.ascend.buffers import INPUTS, OUTPUTS, QUEUE_BUFFERS, TEMPORARIES, Buffers
 from npufuse.backends.ascend.parameters import AXIS_FIELDS, WALK_FIELDS, declarations
-from npufuse.backends.ascend.vector import C_TYPES, TILE, Room
+from npufuse.backends.ascend.vector import C_TYPES, TILE, Room, Tensor
 
 _PRELUDE = Path(__file__).with_name("prelude")
 
@@ -102,9 +102,14 @@ def render_sections(body: Body, buffers: Buffers) -> Iterator[str]:
 
 def render_views(buffers: Buffers, area: str) -> Iterator[str]:
     """Declares the views of an area that the statements rendered so far use."""
-    for name, (slot, type) in sorted(buffers.views.items()):
-        if slot.area == area:
-            yield f"const LocalTensor<{type}> {name} = viewOf<{type}>({area}, {_bytes(slot.offset)});"
+    for name, tensor in {name: tensor for tensor, name in buffers.views.items()}.items():
+        if buffers.place(tensor.register)[0] == area:
+            yield f"const LocalTensor<{tensor.type}> {name} = {_view(tensor, buffers)};"
+
+
+def _view(tensor: Tensor, buffers: Buffers) -> str:
+    area, offset = buffers.place(tensor.register)
+    return f"viewOf<{tensor.type}>({area}, {_bytes(offset)})"
 
 
 def _walk(body: Body) -> Iterator[str]:
@@ -129,8 +134,7 @@ def _areas(buffers: Buffers) -> Iterator[str]:
 
 
 def _copy(verb: str, access: Access, visit: str, condition: str, body: Body, buffers: Buffers) -> str:
-    slot = buffers.slots[access.register]
-    view = f"viewOf<{C_TYPES[access.dtype]}>({slot.area}, {_bytes(slot.offset)})"
+    view = _view(Tensor(access.register, C_TYPES[access.dtype]), buffers)
     window = ", ".join(body.window(access, visit, f"walk.height({visit}, {access.span})"))
     return f"{_guard(condition)} {verb}{'Tile' if access.is_tile else 'Column'}({view}, {window});".lstrip()
 

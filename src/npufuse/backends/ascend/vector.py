@@ -11,6 +11,8 @@ FLOAT, INT, HALF, BYTE = "float", "int32_t", "half", "uint8_t"
 MASK = "uint16_t"  # One bit for each lane. Bitwise instructions exist only in 16 bits.
 _UNSIGNED = "uint32_t"
 C_TYPES = {F32: FLOAT, I32: INT, F16: HALF, BF16: "bfloat16_t", BOOL: BYTE}
+# How many registers of each type fit in the room of one of floats. Half of a mask's is padding to a whole block.
+_PER_FLOAT = {FLOAT: 1, INT: 1, _UNSIGNED: 1, HALF: 2, C_TYPES[BF16]: 2, MASK: 16}
 
 LANE_GROUP = 128  # `laneGroup` in prelude/walk.h.
 
@@ -35,7 +37,6 @@ class Room(NamedTuple):
 
 TILE = Room(per_lane_group=4 * LANE_GROUP)
 COLUMN = Room(per_row_group=4 * LANE_GROUP)
-_MASK_ROOMS = {TILE: Room(per_lane_group=32), COLUMN: Room(per_row_group=32)}  # Padded to whole blocks.
 BLOCKS = Room(per_eight_rows=8 * 32)  # One block for each row.
 DOUBLE_BLOCKS = BLOCKS.plus(BLOCKS)
 
@@ -57,6 +58,10 @@ class Call(NamedTuple):
     written: int  # How many of the first arguments it writes.
     in_place: bool  # Whether the first may be the very memory of one that is read.
 
+    @property
+    def registers(self) -> list[Register]:
+        return [each.register for each in self.arguments if isinstance(each, Tensor)]
+
 
 @dataclass(eq=False)
 class Code:
@@ -71,7 +76,8 @@ class Code:
         self.calls.append(Call(function, operands, written, in_place))
 
     def fresh(self, type: str, room: Room | None = None) -> "Lanes":
-        return Lanes(self, type, Register(room or (_MASK_ROOMS[self.room] if type == MASK else self.room)))
+        own = Room(*(size // _PER_FLOAT[type] for size in self.room))
+        return Lanes(self, type, Register(room or own))
 
     def compute(self, function: str, type: str, *arguments: "Lanes | str", in_place: bool = True) -> "Lanes":
         """The result of an instruction that has no other effect, so that one call serves all who ask."""
