@@ -1,24 +1,94 @@
-"""Runs each call of a function in a block."""
+"""Runs each call of a function in a block. A generator or a coroutine gets a block for each time that it resumes."""
 
 import functools
-from collections.abc import Callable
+import inspect
+import sys
+import threading
+import types
+from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import AbstractContextManager
 from typing import Any
 
 from npufuse.report import Report
 
 
-def decorate(function: Callable[..., Any], block: AbstractContextManager[Report]) -> Any:
-    total = Report()
+class _Runner:
+    def __init__(self, block: AbstractContextManager[Report]) -> None:
+        self.block, self.total = block, Report()
+        self._threads: set[int] = set()  # Those that are in a call.
 
-    @functools.wraps(function)
-    def fused(*args: Any, **kwargs: Any) -> Any:
-        report = Report()
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        thread, report = threading.get_ident(), None
+        if thread in self._threads:  # The outer call's report will include this one's.
+            with self.block:
+                return function(*args, **kwargs)
         try:
-            with block as report:
+            self._threads.add(thread)
+            with self.block as report:
                 return function(*args, **kwargs)
         finally:
-            total.add(report)
+            self._threads.discard(thread)
+            if report is not None:
+                self.total.add(report)
 
-    fused.report = total  # type: ignore[attr-defined]
+    @types.coroutine
+    def drive(self, steps: Any) -> Generator[Any, Any, Any]:
+        """Like `yield from steps` or `await steps`, but whatever runs between two steps is outside the block."""
+        resume, value = steps.send, None
+        while True:
+            try:
+                yielded = [self.call(resume, value)]
+            except StopIteration as stop:
+                return stop.value
+            try:
+                resume, value = steps.send, (yield yielded.pop())  # A local would keep the tensor alive.
+            except BaseException as error:
+                resume, value = steps.throw, error
+
+
+def decorate(function: Callable[..., Any], block: AbstractContextManager[Report]) -> Any:
+    """The result is of the same kind as `function`, since frameworks ask `inspect` how to call it."""
+    runner = _Runner(block)
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        return runner.call(function, *args, **kwargs)
+
+    def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        return (yield from runner.drive(function(*args, **kwargs)))
+
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        return await runner.drive(function(*args, **kwargs))
+
+    async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        items = function(*args, **kwargs)
+        step = _first_step(items)
+        while True:
+            try:
+                yielded = [await runner.drive(step)]
+            except StopAsyncIteration:
+                return
+            try:
+                step = items.asend((yield yielded.pop()))
+            except BaseException as error:
+                step = items.athrow(error)
+
+    kinds = (
+        (inspect.isgeneratorfunction, generator),
+        (inspect.iscoroutinefunction, coroutine),
+        (inspect.isasyncgenfunction, async_generator),
+    )
+    fused: Any = next((wrapper for is_kind, wrapper in kinds if is_kind(function)), plain)
+    # A module's attributes are its state, and a copy would go stale.
+    functools.update_wrapper(fused, function, updated=("__dict__",) if inspect.isroutine(function) else ())
+    fused.report = runner.total
     return fused
+
+
+def _first_step(items: AsyncGenerator[Any, Any]) -> Any:
+    """Keeps the event loop from learning of `items`. It would close it beside its wrapper, and outside the block."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(None, lambda _: None)
+    try:
+        return items.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)

@@ -1,10 +1,13 @@
 """Every private name of torch that npufuse uses. tests/test_torch_private.py pins what each is relied on to do."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from enum import Enum, auto
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch.utils import _python_dispatch, _pytree
 
@@ -30,6 +33,28 @@ empty_strided_cpu: Callable[..., torch.Tensor] = _C._dynamo.guards._empty_stride
 # The guards wrap the subclasses' methods, so these stay unguarded.
 storage_of: Callable[[torch.Tensor], torch.UntypedStorage] = _C.TensorBase.untyped_storage
 address_of: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr
+
+functions_unseen: Callable[[], Any] = _C.DisableTorchFunction
+
+# The private parts of the table in capture/guards.py.
+STORAGE_ACCESSES = "_write_file _set_from_file _byteswap _swap_data_ptr_ _resize_with_addr_ _set_cdata"
+OPAQUE_CALLS = [
+    ("torch:UntypedStorage", "_share_fd_cpu_ _share_filename_cpu_"),
+    ("torch._C:", "_create_function_from_trace _create_function_from_trace_with_dict _create_graph_by_tracing"),
+    ("torch._C:ScriptMethod", "__call__"),
+    ("torch._C:ScriptModule", "save save_to_buffer _save_for_mobile _save_to_buffer_for_mobile"),
+    ("torch._C:ScriptModule", "_create_method_from_trace _create_method_from_trace_with_dict"),
+    ("torch._inductor.output_code:CompiledFxGraph", "__call__"),
+    ("torch.export.pt2_archive._package:AOTICompiledModel", "__call__"),
+]
+MODE_SWITCHES = [
+    ("torch._C:_DisableTorchDispatch", "__enter__"),
+    ("torch.utils._python_dispatch:", "_pop_torch_dispatch_stack"),
+]
+NUMERIC_SETTINGS = [
+    ("torch._C:", "_set_float32_matmul_precision _set_fp32_precision_setter _set_mkldnn_enabled"),
+    ("torch._C:", "_set_onednn_allow_tf32 _set_cpu_allow_fp16_reduced_precision_reduction"),
+]
 
 
 class Parameter(NamedTuple):
@@ -83,7 +108,40 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def is_used_by_tensors(storage: torch.UntypedStorage) -> bool:
-    return _C._storage_Use_Count(storage._cdata) > 1
+    return tensors_using(storage) > 0
+
+
+def tensors_using(storage: torch.UntypedStorage) -> int:
+    return _C._storage_Use_Count(storage._cdata) - 1
+
+
+class Origin(Enum):
+    ALLOCATED = auto()  # By PyTorch's allocator.
+    LOADED = auto()  # Read or mapped from a checkpoint.
+    BORROWED = auto()  # From NumPy, a buffer, DLPack or native code.
+
+
+# Torch has no call that tells these apart, so the first words of the `StorageImpl` are read.
+_Words = ctypes.c_uint64 * 10
+_DATA, _DELETER, _CONTEXT, _AFTER_FLAGS = 2, 3, 4, 8
+
+
+def origin_of(storage: torch.UntypedStorage) -> Origin:
+    words, (allocator, slice_deleter) = _Words.from_address(storage._cdata), _landmarks()
+    owns_data = words[_DATA] == words[_CONTEXT]
+    if words[allocator]:
+        return Origin.ALLOCATED if owns_data else Origin.BORROWED
+    return Origin.LOADED if owns_data or words[_DELETER] == slice_deleter else Origin.BORROWED
+
+
+@cache
+def _landmarks() -> tuple[int, int]:
+    """Which word holds the allocator, since that differs between releases, and the deleter of a storage's slice."""
+    with plain_kernels():
+        allocated, borrowed = torch.UntypedStorage(2), storage_of(torch.from_numpy(numpy.empty(1)))
+    part = _C.StorageBase.__getitem__(allocated, slice(1))
+    own, lent, sliced = (_Words.from_address(each._cdata) for each in (allocated, borrowed, part))
+    return next(at for at in range(_AFTER_FLAGS, len(own)) if own[at] and not lent[at]), sliced[_DELETER]
 
 
 def resolve_lazy_signs() -> None:
@@ -108,11 +166,6 @@ def plain_kernels() -> Iterator[None]:
         yield
 
 
-def modes_off() -> Any:
-    """A context in which no dispatch mode sees an op."""
-    return _python_dispatch._disable_current_modes()
-
-
 class LightMode(DispatchMode):
     """A mode that neither imports Dynamo nor makes it give up on compiled functions."""
 
@@ -127,8 +180,42 @@ class LightMode(DispatchMode):
         return True
 
 
-def hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """Dynamo then compiles neither this function nor any that it calls."""
+def remove_mode(mode: LightMode) -> None:
+    """Takes it off this thread's stack wherever it is. `__exit__` would pop the top one, and set global flags."""
+    if mode_count():
+        _put_back([each for each in _take_modes() if each is not mode])
+
+
+@contextmanager
+def lifted_modes() -> Iterator[None]:
+    """A context in which no `LightMode` sees an op. Other modes still do."""
+    modes = _take_modes()
+    _put_back([each for each in modes if not isinstance(each, LightMode)])
+    try:
+        yield
+    finally:
+        _take_modes()
+        _put_back(modes)
+
+
+def _take_modes() -> list[Any]:
+    return [pop_mode(None) for _ in range(mode_count())]
+
+
+def _put_back(modes: list[Any]) -> None:
+    for mode in reversed(modes):
+        push_mode(mode)
+
+
+def hide_from_dynamo(*functions: Any) -> None:
+    """Dynamo then compiles neither these functions nor any that they call."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        function._torchdynamo_disable = True  # Nor does it trace through them from a caller.
+
+
+def overload_of(op: Any) -> Any:
+    """The overload that a `torch.library.custom_op`, or a packet with a default one, stands for."""
+    return op.default if isinstance(op, torch._ops.OpOverloadPacket) else getattr(op, "_opoverload", op)

@@ -11,14 +11,18 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
+from unittest import TestCase, mock
 
 import pytest
 
 from npufuse.backends import cache
 from npufuse.backends.base import BuildError
 
-pytestmark = pytest.mark.filterwarnings("error")
+
+@pytest.fixture(autouse=True)
+def no_unexpected_warning(caplog):
+    yield
+    assert not caplog.get_records("call")
 
 
 @pytest.fixture(autouse=True)
@@ -42,12 +46,12 @@ def fetch(source="kernel", fingerprint="cpu", load=Path.read_text):
 
 
 def assert_builds_with_one_warning(folder, cause, load=Path.read_text):
-    with pytest.warns(RuntimeWarning) as caught:
+    with TestCase().assertLogs("npufuse", "WARNING") as caught:
         assert fetch(load=load) == ("kernel", True)
         assert fetch("other", load=load) == ("other", True)
-    (warning,) = caught
+    (warning,) = caught.output
     for part in (str(folder), cause, "Set NPUFUSE_CACHE_DIR"):
-        assert part in str(warning.message)
+        assert part in warning
 
 
 @pytest.mark.parametrize(

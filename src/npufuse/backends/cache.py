@@ -5,13 +5,13 @@ miss. So there are no locks for a hung or killed process to hold: builders that 
 """
 
 import hashlib
+import logging
 import os
 import re
 import shutil
 import stat
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +19,8 @@ from typing import NamedTuple, TypeVar
 
 from npufuse.backends.base import BuildError
 from npufuse.version import __version__
+
+logger = logging.getLogger("npufuse")
 
 T = TypeVar("T")
 
@@ -82,6 +84,12 @@ def usage() -> Usage:
     return Usage(sum(path.suffix != _CHECKSUM for path in files), sum(status.st_size for status in files.values()))
 
 
+def require_usable() -> None:
+    """Raises the `OSError` that would keep a new kernel out of the cache."""
+    _prepare(directory())
+    tempfile.TemporaryFile(dir=directory()).close()
+
+
 def clear() -> None:
     """Removes the cache's own files and no others. Raises `PermissionError` for a folder that is not private."""
     folder = directory()
@@ -137,13 +145,17 @@ def _publish_and_load(binary: Path, entry: Path, load: Callable[[Path], T]) -> T
     return loaded
 
 
-def _publish(content: bytes, entry: Path) -> None:
-    folder = entry.parent
+def _prepare(folder: Path) -> None:
     for missing in [path for path in (*reversed(folder.parents), folder) if not path.exists()]:
         missing.mkdir(mode=0o700, exist_ok=True)  # `parents=True` would leave the parents' mode to the umask.
     if not folder.is_dir():
         raise NotADirectoryError("it is not a directory")
     _require_private(folder.stat())
+
+
+def _publish(content: bytes, entry: Path) -> None:
+    folder = entry.parent
+    _prepare(folder)
     checksum = _checksum(content)
     _make_room(folder, len(content) + len(checksum))
     _write_atomically(entry, content)
@@ -220,10 +232,9 @@ def _remove(path: Path) -> None:
 def _warn_once(folder: Path, fault: Exception) -> None:
     token = object()
     if _warned.setdefault(folder, token) is token:  # Atomic, and unlike a lock it is safe across fork.
-        cause = getattr(fault, "strerror", None) or fault
-        warnings.warn(
-            f"npufuse cannot use the kernel cache {folder}: {cause}. Kernels are built in a temporary directory and "
+        logger.warning(
+            "npufuse cannot use the kernel cache %s: %s. Kernels are built in a temporary directory and "
             "not kept. Set NPUFUSE_CACHE_DIR to a folder with free space that you, and only you, can write to.",
-            RuntimeWarning,
-            stacklevel=1,
+            folder,
+            getattr(fault, "strerror", None) or fault,
         )

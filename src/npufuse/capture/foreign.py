@@ -1,47 +1,78 @@
 """Knows which memory code outside PyTorch can see. An op on such memory never stays pending.
 
-NumPy's arrays, shared memory and mapped files all show as storages that cannot be resized. So do loaded weights and
-resumed optimizer state, which must fuse. A storage is therefore trusted once a parameter or an optimizer is seen to
-hold it, until a guard sees it escape.
+Memory that PyTorch did not allocate, or has shown to NumPy, cannot be resized. Nor can loaded weights and resumed
+optimizer state, which must fuse. Every array from `.numpy()` holds a tensor of its own on the storage, so a storage
+that only one tensor uses has no array. A loaded parameter is trusted without that proof, since a state dict is often
+kept beside it, unless a guard has seen an array made from it.
 """
 
 import ctypes
-from typing import Any
+from contextlib import suppress
 from weakref import WeakSet
 
 import torch
 
-from npufuse.torch_private import address_of, base_of, empty_strided_cpu, storage_of
+from npufuse import torch_private as private
+from npufuse.torch_private import Origin, address_of, base_of, empty_strided_cpu, storage_of
 
 MAX_SNAPSHOT_BYTES = 256 << 10
 
+_shown_to_numpy: WeakSet[torch.UntypedStorage] = WeakSet()
+# These two hold only while the guards watch.
 _trusted: WeakSet[torch.UntypedStorage] = WeakSet()
-escaped: WeakSet[torch.UntypedStorage] = WeakSet()  # Emptied when the last block ends.
+_escaped: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
 def is_private(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
-    if storage in escaped:
+    if storage in _escaped or storage.is_shared():
         return False
-    if storage.resizable():
+    if storage.resizable() or storage in _trusted:
         return True
-    is_weight = type(tensor) is torch.nn.Parameter or type(base_of(tensor)) is torch.nn.Parameter
-    return (is_weight or storage in _trusted) and not storage.is_shared()
-
-
-def trust(tensor: torch.Tensor) -> None:
-    if tensor.layout is torch.strided and not (storage := storage_of(tensor)).resizable():
+    origin, base = private.origin_of(storage), base_of(tensor)
+    if origin is Origin.BORROWED:
+        return False
+    is_weight = torch.nn.Parameter in (type(tensor), type(base))
+    is_loaded_weight = is_weight and origin is Origin.LOADED and storage not in _shown_to_numpy
+    if is_loaded_weight or private.tensors_using(storage) == 1 + (base is not None):
         _trusted.add(storage)
+        return True
+    return False
 
 
-def trust_optimizer_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    for state in optimizer.state.values():
-        for value in state.values() if isinstance(state, dict) else ():
-            if type(value) is torch.Tensor:
-                trust(value)
+def trust(parameter: torch.Tensor) -> None:
+    """Judges a parameter before `.data` or `.detach()` makes an alias that does not lead back to it."""
+    try:
+        storage = storage_of(parameter)
+    except RuntimeError:  # It is sparse.
+        return
+    if not storage.resizable():
+        is_private(parameter, storage)
+
+
+def note_array(tensor: torch.Tensor) -> None:
+    if (storage := _storage_behind(tensor)) is not None:
+        _shown_to_numpy.add(storage)
+        _trusted.discard(storage)
+
+
+def note_escape(holder: torch.Tensor | torch.UntypedStorage) -> None:
+    if (storage := _storage_behind(holder)) is not None:
+        _escaped.add(storage)
+
+
+def forget_block() -> None:
+    _trusted.clear()
+    _escaped.clear()
+
+
+def _storage_behind(holder: torch.Tensor | torch.UntypedStorage) -> torch.UntypedStorage | None:
+    with private.functions_unseen(), suppress(RuntimeError):
+        return storage_of(holder) if isinstance(holder, torch.Tensor) else holder
+    return None
 
 
 def snapshot(storage: torch.UntypedStorage, offset: int, nbytes: int) -> torch.UntypedStorage | None:
-    """A private copy of a range that is only read, such as a loaded running mean, if it is small and on the host."""
+    """A private copy of a range that is only read, such as a batch from NumPy, if it is small and on the host."""
     if nbytes > MAX_SNAPSHOT_BYTES or storage.device.type != "cpu":
         return None
     copy = storage_of(empty_strided_cpu((nbytes,), (1,), torch.uint8))

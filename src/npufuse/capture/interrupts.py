@@ -1,25 +1,34 @@
-"""Puts off Ctrl-C until a flush has filled every result."""
+"""Puts off Ctrl-C and its kin until a flush has filled every result."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps these in enum conversions that cost microseconds.
-import threading
+import signal
+from threading import get_ident, main_thread
 from typing import Any
+
+# Programs handle these by raising, or by saving a checkpoint. Neither may happen between two kernels.
+_SIGNALS = [int(signal.Signals[f"SIG{name}"]) for name in ("INT", "TERM", "HUP", "ALRM", "USR1", "USR2")]
 
 
 class HeldInterrupt:
-    __slots__ = ("_frames", "_handler")
+    __slots__ = ("_arrived", "_handlers")
 
     def __enter__(self) -> None:
-        self._frames: list[Any] = []
-        self._handler = None
-        # Only the main thread runs Python's signal handlers, and only a Python handler can raise.
-        if threading.current_thread() is threading.main_thread() and callable(_signal.getsignal(_signal.SIGINT)):
-            self._handler = _signal.signal(_signal.SIGINT, self._hold)
-
-    def _hold(self, _number: int, frame: Any) -> None:
-        self._frames.append(frame)
+        self._arrived: dict[int, Any] = {}
+        self._handlers: dict[int, Any] = {}
+        # Only the main thread runs Python's signal handlers.
+        if not _holders and get_ident() == main_thread().ident:
+            for number in _SIGNALS:
+                if callable(_signal.getsignal(number)):
+                    self._handlers[number] = _signal.signal(number, self._arrived.__setitem__)
+            _holders.append(self)
 
     def __exit__(self, *_: object) -> None:
-        if self._handler is not None:
-            _signal.signal(_signal.SIGINT, self._handler)
-            if self._frames:
-                self._handler(_signal.SIGINT, self._frames.pop())
+        if self in _holders:
+            _holders.clear()
+            for number, handler in self._handlers.items():
+                _signal.signal(number, handler)
+            for number, frame in self._arrived.items():
+                self._handlers[number](number, frame)
+
+
+_holders: list[HeldInterrupt] = []  # The outermost one, if any.

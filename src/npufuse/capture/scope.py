@@ -1,64 +1,58 @@
 """Opens and closes blocks. The outermost one of a thread turns the mode on, and that of the process the guards."""
 
-import dataclasses
 import os
-import threading
 
-from npufuse.capture import foreign, guards
-from npufuse.capture.block import Block, open_blocks
-from npufuse.capture.mode import FusionMode
+from npufuse import torch_private as private
+from npufuse.capture import guards
+from npufuse.capture.block import Block
+from npufuse.capture.interrupts import HeldInterrupt
+from npufuse.capture.mode import this_thread
 from npufuse.capture.options import Options
 from npufuse.capture.queue import queue
 from npufuse.refusal import Flush
 
-_lock = threading.Lock()
-_threads: set[int] = set()  # Those that have an open block.
-
 
 def enter(options: Options) -> Block:
-    blocks = open_blocks.stack
-    if blocks:
+    mode = this_thread.mode
+    if mode.blocks:
         queue.flush_all(Flush.BLOCK)
-        block = Block(options, blocks[-1].mode)
     else:
-        block = Block(options, FusionMode())
-        with _lock:
-            if not _threads:
-                guards.install()
-            _threads.add(threading.get_ident())
-        block.mode.__enter__()
-    block.mode.block = block
-    blocks.append(block)
+        guards.install()
+        private.remove_mode(mode)  # It is still there if another thread ended this one's last block.
+        private.push_mode(mode)
+    mode.block = block = Block(options, mode)
+    mode.blocks.append(block)
     return block
 
 
 def leave(block: Block) -> None:
-    """Blocks of interleaved tasks may end in any order."""
-    blocks = open_blocks.stack
-    try:
-        queue.flush_all(Flush.BLOCK)
-    finally:
+    """Blocks of interleaved tasks may end in any order, and that of a generator on another thread."""
+    mode = block.mode
+    blocks = mode.blocks
+    if block not in blocks:  # A fork has closed it.
+        return
+    with HeldInterrupt():
         position = blocks.index(block)
         del blocks[position]
-        if position:
-            blocks[position - 1].report.add(block.report)
-        if blocks:
-            block.mode.block = blocks[-1]
-        else:
-            block.mode.__exit__(None, None, None)
-            with _lock:
-                _threads.discard(threading.get_ident())
-                if not _threads:
-                    guards.uninstall()
-                    foreign.escaped.clear()
+        mode.block = blocks[-1] if blocks else None
+        try:
+            queue.flush_all(Flush.BLOCK)
+        finally:
+            if position:
+                blocks[position - 1].report.add(block.report)
+            if not blocks:
+                mode.has_dispatched = False
+                private.remove_mode(mode)
+                guards.uninstall()
 
 
-def _pass_through_in_child() -> None:
+def _close_in_child() -> None:
     """A forked worker inherits its parent's open blocks, but never reaches their ends."""
-    global _lock
-    _lock = threading.Lock()
-    for block in open_blocks.stack:
-        block.options = dataclasses.replace(block.options, only_ops=frozenset())
+    mode = this_thread.mode
+    mode.blocks.clear()
+    mode.block = None
+    private.remove_mode(mode)
 
 
-os.register_at_fork(after_in_child=_pass_through_in_child)
+os.register_at_fork(after_in_child=_close_in_child)
+private.hide_from_dynamo(enter, leave)
