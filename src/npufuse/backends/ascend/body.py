@@ -10,6 +10,7 @@ from typing import NamedTuple
 from npufuse.backends.ascend.primitives import PRIMITIVES, bool_as_half, cast
 from npufuse.backends.ascend.vector import (
     BLOCKS,
+    BYTE,
     C_TYPES,
     COLUMN,
     DOUBLE_BLOCKS,
@@ -17,6 +18,7 @@ from npufuse.backends.ascend.vector import (
     HALF,
     INT,
     LANE_GROUP,
+    MASK,
     TILE,
     Code,
     Lanes,
@@ -219,7 +221,8 @@ class Body:
     def _reduce(self, value: int, home: Section) -> Lanes:
         instr, level = self.kernel.body[value], self.kernel.depths[value]
         kind = f"<Folding::{instr.prim.removeprefix('reduce_')}>"
-        context = ("walk", "visit", str(self._kept_axes), "workspace", str(self.reductions))
+        place = ("walk", "visit", str(self._kept_axes))
+        context = (*place, "workspace", str(self.reductions))
         self.reductions += 1
         result = Lanes(home.code, FLOAT, Register(home.code.room, kept=True))
 
@@ -227,7 +230,15 @@ class Body:
         code, source = consumer.code, self._get(instr.args[0], consumer).filled()
         tile = code.fresh(FLOAT)
         code.call("copyLanes", tile, source, "count", in_place=True)
-        code.call(f"accumulate{kind}", result, tile, code.fresh(FLOAT, COLUMN), *context, written=3)
+        column = code.fresh(FLOAT, COLUMN)
+        code.call(f"foldTile{kind}", column, tile, *place, written=2)
+        term = (column if home.code.room == COLUMN else tile, "visit.first", f"resultLanes({', '.join(place)})")
+        if instr.prim == "reduce_sum":
+            excess = Lanes(home.code, FLOAT, Register(home.code.room, kept=True))
+            code.call("accumulateSum", result, excess, home.code.fresh(MASK).viewed(BYTE), *term, written=4)
+        else:
+            code.call(f"accumulate{kind}", result, *term)
+        code.call("sharePartial", result, *context, written=0)
 
         merge = self._section((level, 0), self._kept_axes, ["walk.partials", "visit.first", f"visit.pass >= {level}"])
         merge.code.call(f"mergePartials{kind}", result, code.fresh(FLOAT), *context, written=2)

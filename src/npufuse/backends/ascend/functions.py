@@ -10,6 +10,7 @@ from fractions import Fraction
 from npufuse.backends.ascend.vector import FLOAT, INT, Lanes
 
 _LN2_HEAD = 0.693145751953125  # 15 bits, so its product with any exponent is exact.
+_LARGEST_EXPONENT = 88.72283172607422  # The last float whose exponential is finite.
 _PI_PARTS = (3.140625, 507 * 2.0**-19, 337 * 2.0**-29)  # At most 9 bits each.
 _TURNS_PER_RADIAN = Fraction(0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410, 2**192)
 
@@ -150,7 +151,7 @@ def power(x: Lanes, y: Lanes) -> Lanes:
     bounded = _clamp(y, 2.0**35)  # Enough to overflow from the float next to 1.
     large = _head(bounded) * head
     small = (bounded - _head(bounded)) * head + bounded * rest
-    exponent = large + small
+    exponent = (large + small).combine("Min", _LARGEST_EXPONENT)  # Past it, the correction overflows.
     correction = _clamp(small - (exponent - large), 2.0**-16) + 1
     result = is_ordinary.select(exponent, y * size.apply("Ln")).apply("Exp") * correction
 
@@ -158,7 +159,7 @@ def power(x: Lanes, y: Lanes) -> Lanes:
     is_odd = is_whole & ~half.cast(FLOAT, "TRUNC").eq(half)
     result = is_odd.select(result | _sign_bit(x), result)
     result = (is_ordinary & (x < 0) & ~is_whole).select(x.like(math.nan), result)
-    return (y.eq(0) | x.eq(1)).select(x.like(1), result)
+    return (y.eq(0) | x.eq(1)).select(x.like(1), y.eq(1).select(x, result))
 
 
 def _decompose(size: Lanes) -> tuple[Lanes, Lanes]:

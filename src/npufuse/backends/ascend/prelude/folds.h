@@ -48,7 +48,8 @@ __aicore__ inline void foldLanes(const LocalTensor<float>& column, const LocalTe
 }
 
 // The lanes that the result of a reduction takes in this visit.
-template <int rank> __aicore__ inline int32_t resultLanes(const TileWalk<rank>& walk, const Visit<rank>& visit, int64_t kept) {
+template <int rank>
+__aicore__ inline int32_t resultLanes(const TileWalk<rank>& walk, const Visit<rank>& visit, int64_t kept) {
   const int64_t rows = walk.height(visit, kept);
   return walk.axes[rank - 1].reduced ? rows : (rows - 1) * walk.pitch + visit.columns;
 }
@@ -63,29 +64,56 @@ __aicore__ inline int64_t firstSlot(const TileWalk<rank>& walk, const Visit<rank
   return (reduction * walk.jobs + visit.job) * walk.partials * slotLanes(walk);
 }
 
-// Folds a tile, which is lost, into a running result. A core that has only part of the job leaves its last result in
-// the workspace.
+// Folds a tile, which is lost. The result is in `column` if the last axis is reduced, and otherwise in the tile itself.
 template <Folding kind, int rank>
-__aicore__ inline void accumulate(const LocalTensor<float>& result, const LocalTensor<float>& tile,
-                                  const LocalTensor<float>& column, const TileWalk<rank>& walk,
-                                  const Visit<rank>& visit, int64_t kept, GM_ADDR workspace, int64_t reduction) {
-  const bool alongLanes = walk.axes[rank - 1].reduced;
+__aicore__ inline void foldTile(const LocalTensor<float>& column, const LocalTensor<float>& tile,
+                                const TileWalk<rank>& walk, const Visit<rank>& visit, int64_t kept) {
   if (!(kept & walk.rowAxis)) foldRows<kind>(tile, visit.rows, walk.pitch);
-  if (alongLanes) foldLanes<kind>(column, tile, walk.height(visit, kept), visit.columns, walk.pitch);
-  const LocalTensor<float>& folded = alongLanes ? column : tile;
-  const int32_t lanes = resultLanes(walk, visit, kept);
-  if (!visit.first) {
-    foldInto<kind>(result, folded, lanes);
-  } else if (kind == Folding::sum) {
-    Adds(result, folded, 0.0f, lanes);  // A sum starts from +0, so it is never -0.
-  } else {
-    copyLanes(result, folded, lanes);
+  if (walk.axes[rank - 1].reduced) foldLanes<kind>(column, tile, walk.height(visit, kept), visit.columns, walk.pitch);
+}
+
+template <Folding kind>
+__aicore__ inline void accumulate(const LocalTensor<float>& result, const LocalTensor<float>& term, bool first,
+                                  int32_t lanes) {
+  if (first) return copyLanes(result, term, lanes);
+  foldInto<kind>(result, term, lanes);
+}
+
+// Kahan's summation. Without it, the equal terms of a constant tensor would round the same way at every sweep.
+__aicore__ inline void accumulateSum(const LocalTensor<float>& sum, const LocalTensor<float>& excess,
+                                     const LocalTensor<uint8_t>& isFinite, const LocalTensor<float>& term, bool first,
+                                     int32_t lanes) {
+  if (first) {
+    Adds(sum, term, 0.0f, lanes);  // A sum starts from +0, so it is never -0.
+    Duplicate(excess, 0.0f, lanes);
+    return;
   }
-  if (walk.partials && visit.last) {
-    handOver<HardEvent::V_MTE3>();
-    writeTile(result, workspace, firstSlot(walk, visit, reduction) + walk.part * slotLanes(walk), 1, 0, lanes, 0);
-    handOver<HardEvent::MTE3_V>();
-  }
+  Sub(term, term, excess, lanes);
+  PipeBarrier<PIPE_V>();
+  copyLanes(excess, sum, lanes);
+  PipeBarrier<PIPE_V>();
+  Add(sum, sum, term, lanes);
+  PipeBarrier<PIPE_V>();
+  Sub(excess, sum, excess, lanes);
+  PipeBarrier<PIPE_V>();
+  Sub(excess, excess, term, lanes);
+  PipeBarrier<PIPE_V>();
+  Abs(term, excess, lanes);
+  PipeBarrier<PIPE_V>();
+  CompareScalar(isFinite, term, floatWithBits(0x7f800000), CMPMODE::LT, roundUp(lanes, laneGroup));
+  PipeBarrier<PIPE_V>();
+  Select(excess, isFinite, excess, 0.0f, SELMODE::VSEL_TENSOR_SCALAR_MODE, lanes);
+}
+
+// A core that has only part of a job leaves its result in the workspace.
+template <int rank>
+__aicore__ inline void sharePartial(const LocalTensor<float>& result, const TileWalk<rank>& walk,
+                                    const Visit<rank>& visit, int64_t kept, GM_ADDR workspace, int64_t reduction) {
+  if (!walk.partials || !visit.last) return;
+  const int64_t slot = firstSlot(walk, visit, reduction) + walk.part * slotLanes(walk);
+  handOver<HardEvent::V_MTE3>();
+  writeTile(result, workspace, slot, 1, 0, resultLanes(walk, visit, kept), 0);
+  handOver<HardEvent::MTE3_V>();
 }
 
 // Folds the partial results of an earlier launch. Every core does so in the same order, and gets the same bits.

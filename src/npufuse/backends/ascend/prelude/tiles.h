@@ -44,7 +44,8 @@ template <class T> __aicore__ inline T firstLane(const LocalTensor<T>& src) {
 }
 
 // The copy of a tile to the chip. Rows with no gap on either side go as one.
-__aicore__ inline DataCopyExtParams inwards(int64_t size, int64_t rows, int64_t columns, int64_t stride, int64_t pitch) {
+__aicore__ inline DataCopyExtParams inwards(int64_t size, int64_t rows, int64_t columns, int64_t stride,
+                                            int64_t pitch) {
   if (rows == 1 || (stride == columns && pitch == columns)) {
     return DataCopyExtParams(1, static_cast<uint32_t>(rows * columns * size), 0, 0, 0);
   }
