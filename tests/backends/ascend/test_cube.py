@@ -153,6 +153,19 @@ def test_the_epilogue_broadcasts_along_every_axis_and_takes_any_type(dtype):
     check([matrix(3, 140, 20), matrix(3, 20, 150)], result, [result, *others, output])
 
 
+def test_a_mask_shared_by_the_heads_splits_the_batch():
+    result, shape = blank(6, 20, 30), (2, 60, 30)
+    tensors = [result.view(shape), integers(2, 1, 30).expand(shape), blank(*shape)]
+    check([matrix(6, 20, 8), matrix(6, 8, 30, transposed=True)], result, tensors)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_operand_shared_by_stacked_matrices_splits_the_rows(transposed):
+    result, shape = blank(390, 30), (3, 3900)
+    tensors = [result.view(shape), integers(3900).expand(shape), blank(*shape)]
+    check([matrix(390, 8, transposed=transposed), matrix(8, 30)], result, tensors)
+
+
 def test_the_largest_epilogue_fits_on_chip():
     result = blank(140, 150)
     others = [integers(140, 150, dtype=torch.float32) + index for index in range(15)]
@@ -196,7 +209,9 @@ def refused_pairs():
     yield "the addend overwritten", [output[0], left, right], result, [result, output]
     yield "overlapping rows", [left, right], result, [result, integers(15).unfold(0, 8, 1), output]
     split = [result.view(2, 4, 8), integers(4, 8).expand(2, 4, 8), output.view(2, 4, 8)]
-    yield "rows split in two axes", [left, right], result, split
+    yield "rows split into short runs", [left, right], result, split
+    split = [result.view(8, 2, 4), integers(4).expand(8, 2, 4), output.view(8, 2, 4)]
+    yield "columns split", [left, right], result, split
 
 
 @pytest.mark.parametrize("case", list(refused_pairs()), ids=lambda case: case[0])

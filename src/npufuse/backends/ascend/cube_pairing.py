@@ -58,10 +58,9 @@ def pair(
     if layouts[0] is None or layouts[1] is None or seen is None:
         return None
 
-    rank = len(result.shape)
-    kept = [axis for axis in range(rank) if axis >= rank - 2 or result.shape[axis] > 1]
-    shape = tuple(result.shape[axis] for axis in kept)
-    own_axes = tuple((axis, int(result.shape[axis] > 1)) for axis in kept)
+    shape, own_axes = _split_axes(result, seen)
+    if shape[-2] < min(result.shape[-2], TILE_SIDE):
+        return None  # Every tile would be short of rows.
 
     def as_product(view: View) -> View:
         return view.expand(result.shape).remap(shape, own_axes)
@@ -86,15 +85,15 @@ def pair(
         name=f"{kernel.name}_mixed",
     )
 
-    def factor_strides(view: View, pitch: int) -> Shape:
-        batch = view.expand(result.shape[:-2] + view.shape[-2:]).strides
-        return (*(batch[axis] for axis in kept[:-2]), pitch)
+    # A batch axis that was split off the rows moves the left factor, and not the right one.
+    left_batch = as_product(left.narrow(len(left.shape) - 1, 0, 1)).strides[:-2]
+    right_batch = as_product(right.narrow(len(right.shape) - 2, 0, 1)).strides[:-2]
 
     slot_strides = (*(0,) * (len(shape) - 2), TILE_SIDE, 1)
     geometry = MixedGeometry(
         Geometry(shape, (slot_strides, *(view.strides for view in operands))),
         left.shape[-1],
-        (factor_strides(left, layouts[0][1]), factor_strides(right, layouts[1][1])),
+        ((*left_batch, layouts[0][1]), (*right_batch, layouts[1][1])),
     )
     mixed = MixedKernel(epilogue, result.dtype, (layouts[0][0], layouts[1][0]))
     return MixedCall(mixed, (*operands, left, right), (*scalars, *product.scalars), geometry)
@@ -107,6 +106,21 @@ def _layout(factor: View) -> tuple[bool, int] | None:
         if (factor.strides[along] == 1 or factor.shape[along] == 1) and 1 <= pitch <= _LONGEST_PITCH:
             return bool(transposed), pitch
     return None
+
+
+def _split_axes(product: View, seen: View) -> tuple[Shape, AxisMap]:
+    """The product's batch axes and rows, cut wherever the epilogue starts a new axis, and then its columns."""
+    *outer, (columns, _) = zip(product.shape, product.strides, strict=True)
+    pieces = []
+    for axis, (size, stride) in enumerate(outer):
+        for cut in sorted(seen.strides, reverse=True):
+            if 0 < stride < cut < size * stride and cut % stride == 0 and size * stride % cut == 0:
+                pieces.append((size * stride // cut, axis, cut // stride))
+                size = cut // stride
+        if size > 1 or axis == len(outer) - 1:
+            pieces.append((size, axis, int(size > 1)))
+    pieces.append((columns, len(outer), int(columns > 1)))
+    return tuple(size for size, _, _ in pieces), tuple((axis, step) for _, axis, step in pieces)
 
 
 def _find_axes(product: View, seen: View) -> AxisMap | None:
