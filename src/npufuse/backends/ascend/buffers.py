@@ -33,9 +33,7 @@ class Buffers:
 
     def __init__(self, body: Body) -> None:
         self.areas: dict[str, Room] = {}
-        self.views: dict[Tensor, str] = {}  # The variables that the statements so far have named.
         self._slots: dict[Register, Slot] = {}
-        self._names: dict[Slot, str] = {}
         calls = [call for section in (body.prologue, *body.sections) for call in section.code.calls]
         self._first = {register: time for time, call in reversed(list(enumerate(calls))) for register in call.registers}
         self._last = {register: time for time, call in enumerate(calls) for register in call.registers}
@@ -54,6 +52,9 @@ class Buffers:
                 if register not in self._slots:
                     self._assign(register, self._find(register, call, time >= len(body.prologue.code.calls)))
 
+        self._numbers = {slot: number for number, slot in enumerate(dict.fromkeys(self._slots.values()))}
+        tensors = [each for call in calls for each in call.arguments if isinstance(each, Tensor)]
+        self.variables = {self._variable(tensor): tensor for tensor in tensors}
         self.footprint = Room()
         for area, room in self.areas.items():
             self.footprint = self.footprint.plus(room, 1 if area == TEMPORARIES else QUEUE_BUFFERS)
@@ -111,8 +112,7 @@ class Buffers:
 
     def _variable(self, tensor: Tensor) -> str:
         slot = self._slots[tensor.register]
-        name = self._names.setdefault(slot, f"{slot.area[0]}{len(self._names)}")
-        return self.views.setdefault(tensor, f"{name}_{tensor.type.removesuffix('_t')}")
+        return f"{slot.area[0]}{self._numbers[slot]}_{tensor.type.removesuffix('_t')}"
 
 
 def _measure(room: Room) -> tuple[int, int]:
