@@ -1,0 +1,47 @@
+"""Real NPUs, through torch_npu and CANN. Importing this package imports neither."""
+
+import functools
+import logging
+import threading
+
+from npufuse.backends.ascend.device import acl
+from npufuse.backends.ascend.device.installation import Finding, describe
+from npufuse.backends.base import Device
+from npufuse.refusal import Refusal, Refused
+
+__all__ = ["Finding", "describe", "flush_points", "open_device"]
+
+logger = logging.getLogger("npufuse")
+
+_opening = threading.Lock()
+
+
+def open_device(index: int) -> Device:
+    """The NPU with this index. If it cannot run kernels, logs the cause once and raises `Refused`."""
+    with _opening:
+        device = _open(index)
+    if device is None:
+        raise Refused(Refusal.CHIP)
+    return device
+
+
+def flush_points() -> list[tuple[object, str]]:
+    """The (owner, attribute) pairs of functions that must not run while calls are pending. Imports torch_npu."""
+    from npufuse.backends.ascend.device.npu import FLUSH_POINTS
+
+    return FLUSH_POINTS
+
+
+@functools.cache
+def _open(index: int) -> Device | None:
+    findings = describe()
+    cause = next((f"{name}: {advice}" for name, found, advice in findings if found is None), None)
+    if cause is None:
+        from npufuse.backends.ascend.device.npu import Npu
+
+        try:
+            return Npu(index, versions=repr([finding.found for finding in findings]))
+        except acl.AclError as error:
+            cause = str(error)
+    logger.warning("npufuse leaves every op on npu:%d to torch_npu. %s", index, cause)
+    return None

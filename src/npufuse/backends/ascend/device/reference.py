@@ -1,0 +1,94 @@
+"""The answers that a kernel should give on an NPU, and how far from them a sound device may be.
+
+A fused chain can magnify a last-bit difference without limit: by cancellation, a comparison or a cast. So the tolerance
+is measured, element by element, by evaluating the chain again with every inexact result nudged.
+"""
+
+import random
+from collections.abc import Sequence
+
+import torch
+
+from npufuse.interpreter import evaluate
+from npufuse.ir.kernel import Instr, Kernel
+from npufuse.ir.prims import BOOL, F32, I32, DType
+
+NUDGE = 2.0**-18  # 32 ulp. The vendor publishes no bounds.
+MARGIN = 4
+
+_RELATIVE_ERROR = frozenset({"div", "sqrt", "exp", "expm1", "log1p", "pow"})
+_ABSOLUTE_ERROR = frozenset({"log", "tanh", "erf", "erfc", "sin", "cos"})  # These lose relative accuracy near a zero.
+
+
+def answers(kernel: Kernel, operands: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
+    """The value of each store, in float64."""
+    return _Variant(kernel, [0.0] * len(kernel.body)).evaluate(operands, scalars)
+
+
+def tolerances(kernel: Kernel, operands: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
+    """For each store, the distance from its answer that inexact instructions can explain."""
+    exact = answers(kernel, operands, scalars)
+    spreads = [torch.zeros_like(answer) for answer in exact]
+    for seed in range(3):
+        generator = random.Random(seed)
+        nudges = [NUDGE * generator.uniform(0.5, 1) * generator.choice((-1, 1)) for _ in kernel.body]
+        for sign in (1, -1):  # A value on the edge of a step crosses it in one of the two directions.
+            nudged = _Variant(kernel, [sign * nudge for nudge in nudges]).evaluate(operands, scalars)
+            spreads = [torch.maximum(s, distance(a, b)) for s, a, b in zip(spreads, exact, nudged, strict=True)]
+    return [MARGIN * spread for spread in spreads]
+
+
+def distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Zero between equal infinities and between NaNs, and infinite between one of those and anything else."""
+    apart = (a - b).abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
+    return apart.masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
+
+
+class _Variant:
+    """A kernel's body with the device's saturating casts, and with each inexact result off by its nudge."""
+
+    def __init__(self, kernel: Kernel, nudges: Sequence[float]) -> None:
+        self._reduced = kernel.reduced
+        self._body: list[Instr] = []
+        positions: list[int] = []
+        for instr, nudge in zip(kernel.body, nudges, strict=True):
+            positions.append(self._translate(instr._replace(args=tuple(positions[arg] for arg in instr.args)), nudge))
+        self._stored = [positions[store.value] for store in kernel.stores]
+
+    def evaluate(self, operands: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
+        values = evaluate(self._body, self._reduced, operands, scalars)
+        return [values[position].double().expand(operands[0].shape) for position in self._stored]
+
+    def _translate(self, instr: Instr, nudge: float) -> int:
+        value = self._emit(instr.prim, *instr.args, dtype=instr.dtype, attr=instr.attr)
+        if instr.prim == "cast" and instr.dtype == I32 and self._body[instr.args[0]].dtype == F32:
+            return self._saturate(instr.args[0], value)
+        if not nudge:
+            return value
+        if instr.prim in _RELATIVE_ERROR:
+            return self._emit("mul", value, self._const(1 + nudge))
+        if instr.prim in _ABSOLUTE_ERROR:
+            return self._emit("fma", value, self._const(1 + nudge / 2), self._const(nudge))
+        if instr.prim == "reduce_sum":
+            size = self._emit("reduce_sum", self._emit("abs", *instr.args))
+        elif instr.prim == "fma":
+            size = self._emit("abs", self._emit("mul", *instr.args[:2]))
+        else:
+            return value
+        return self._emit("fma", size, self._const(nudge), value)
+
+    def _saturate(self, real: int, whole: int) -> int:
+        for in_range, otherwise in (
+            (self._emit("lt", real, self._const(2.0**31), dtype=BOOL), 2**31 - 1),
+            (self._emit("le", self._const(-(2.0**31)), real, dtype=BOOL), -(2**31)),
+            (self._emit("eq", real, real, dtype=BOOL), 0),
+        ):
+            whole = self._emit("where", in_range, whole, self._const(otherwise, I32), dtype=I32)
+        return whole
+
+    def _const(self, number: float, dtype: DType = F32) -> int:
+        return self._emit("const", dtype=dtype, attr=repr(number))
+
+    def _emit(self, prim: str, *args: int, dtype: DType = F32, attr: int | str = 0) -> int:
+        self._body.append(Instr(prim, dtype, args, attr))
+        return len(self._body) - 1

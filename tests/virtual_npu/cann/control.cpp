@@ -1,0 +1,122 @@
+// Devices, error reporting, and the two functions through which tests steer and watch the virtual NPU.
+#include <cstring>
+
+#include "acl/acl_op_compiler.h"
+#include "virtual.h"
+
+namespace npu {
+
+// Shared state is never destroyed, because torch_npu calls in from its own destructors.
+std::recursive_mutex& mutex = *new std::recursive_mutex;
+thread_local int currentDevice = -1;
+
+static auto& settings = *new std::map<std::string, std::string>;
+static auto& calls = *new std::map<std::string, int>;
+static thread_local std::string recentError;
+static bool active[DEVICES];
+
+std::string setting(const std::string& name, const std::string& otherwise) {
+  std::lock_guard held(mutex);
+  return settings[name].empty() ? otherwise : settings[name];
+}
+
+aclError fail(aclError code, const std::string& message) {
+  recentError = message;
+  return code;
+}
+
+aclError enter(const char* function) {
+  std::lock_guard held(mutex);
+  ++calls[function];
+  if (setting("failing") != function) return ACL_SUCCESS;
+  return fail(ACL_ERROR_RT_INTERNAL_ERROR, std::string("EE9999: injected into ") + function);
+}
+
+}  // namespace npu
+
+using namespace npu;
+
+extern "C" void virtualSet(const char* name, const char* value) {
+  std::lock_guard held(mutex);
+  settings[name] = value;
+}
+
+extern "C" int virtualCalls(const char* function) {
+  std::lock_guard held(mutex);
+  return calls[function];
+}
+
+const char* aclGetRecentErrMsg() {
+  static thread_local std::string reported;
+  reported = std::move(recentError);
+  recentError.clear();
+  return reported.empty() ? nullptr : reported.c_str();
+}
+
+const char* aclrtGetSocName() {
+  static thread_local std::string name;
+  name = setting("chip", "Ascend910B3");
+  return enter(__func__) ? nullptr : name.c_str();
+}
+
+aclError aclsysGetCANNVersion(aclCANNPackageName, aclCANNPackageVersion* version) {
+  strcpy(version->version, "8.5.0");
+  return ACL_SUCCESS;
+}
+
+aclError aclrtGetDeviceCount(uint32_t* count) {
+  *count = DEVICES;
+  return ACL_SUCCESS;
+}
+
+aclError aclrtSetDevice(int32_t device) {
+  ENTER();
+  if (device < 0 || device >= DEVICES) return fail(ACL_ERROR_RT_INVALID_DEVICEID, "no such device");
+  active[currentDevice = device] = true;
+  return ACL_SUCCESS;
+}
+
+aclError aclrtGetDevice(int32_t* device) {
+  if (currentDevice < 0) return ACL_ERROR_RT_CONTEXT_NULL;
+  *device = currentDevice;
+  return ACL_SUCCESS;
+}
+
+aclError aclrtGetCurrentContext(aclrtContext* context) {
+  if (currentDevice < 0) return ACL_ERROR_RT_CONTEXT_NULL;
+  *context = &active[currentDevice];
+  return ACL_SUCCESS;
+}
+
+aclError aclrtSetCurrentContext(aclrtContext context) { return aclrtSetDevice(static_cast<bool*>(context) - active); }
+
+aclError aclrtGetPrimaryCtxState(int32_t device, uint32_t*, int32_t* isActive) {
+  *isActive = active[device];
+  return ACL_SUCCESS;
+}
+
+// The two devices differ, so that a core count taken from the wrong one shows.
+aclError aclrtGetDeviceInfo(uint32_t device, aclrtDevAttr attribute, int64_t* value) {
+  ENTER();
+  int cubeCores = device == 0 ? 20 : 24;
+  *value = attribute == ACL_DEV_ATTR_VECTOR_CORE_NUM ? 2 * cubeCores : cubeCores;
+  return ACL_SUCCESS;
+}
+
+aclError aclGetDeviceCapability(uint32_t device, aclDeviceInfo info, int64_t* value) {
+  bool vector = info == ACL_DEVICE_INFO_VECTOR_CORE_NUM;
+  return aclrtGetDeviceInfo(device, vector ? ACL_DEV_ATTR_VECTOR_CORE_NUM : ACL_DEV_ATTR_CUBE_CORE_NUM, value);
+}
+
+aclError aclrtDeviceCanAccessPeer(int32_t* can, int32_t, int32_t) {
+  *can = 1;
+  return ACL_SUCCESS;
+}
+
+// torch_npu asks only whether ops are compiled just in time, and on A2 and A3 they are not.
+size_t aclGetCompileoptSize(aclCompileOpt) { return sizeof "disable"; }
+
+aclError aclGetCompileopt(aclCompileOpt, char* value, size_t) {
+  strcpy(value, "disable");
+  return ACL_SUCCESS;
+}

@@ -1,0 +1,68 @@
+// The one op of libopapi that computes here: a strided copy within one element type.
+#include <cstring>
+#include <vector>
+
+#include "virtual.h"
+
+namespace {
+
+struct Tensor {
+  std::vector<int64_t> sizes, strides;
+  aclDataType type;
+  int64_t offset;
+  char* storage;
+
+  // The offset of a broadcast target's element, which is given by its row-major index.
+  int64_t locate(const Tensor& target, int64_t index) const {
+    int64_t element = offset;
+    for (size_t back = 1; back <= sizes.size(); ++back) {
+      int64_t size = target.sizes.end()[-back];
+      if (sizes.end()[-back] > 1) element += index % size * strides.end()[-back];
+      index /= size;
+    }
+    return element;
+  }
+};
+
+struct Copy {
+  Tensor target, source;
+
+  void operator()() const {
+    static const std::map<aclDataType, int> widths = {{ACL_FLOAT, 4}, {ACL_FLOAT16, 2}, {ACL_BF16, 2}, {ACL_INT32, 4},
+                                                      {ACL_INT64, 8}, {ACL_UINT8, 1},   {ACL_BOOL, 1}};
+    if (target.type != source.type || !widths.count(target.type)) return;
+    int64_t width = widths.at(target.type), count = 1;
+    for (int64_t size : target.sizes) count *= size;
+    for (int64_t index = 0; index < count; ++index)
+      memmove(target.storage + width * target.locate(target, index),
+              source.storage + width * source.locate(target, index), width);
+  }
+};
+
+}  // namespace
+
+extern "C" {
+
+Tensor* aclCreateTensor(const int64_t* sizes, uint64_t rank, aclDataType type, const int64_t* strides, int64_t offset,
+                        aclFormat, const int64_t*, uint64_t, char* storage) {
+  return new Tensor{{sizes, sizes + rank}, {strides, strides + rank}, type, offset, storage};
+}
+
+int aclDestroyTensor(Tensor* tensor) {
+  delete tensor;
+  return 0;
+}
+
+int aclnnInplaceCopyGetWorkspaceSize(Tensor* target, Tensor* source, uint64_t* bytes, Copy** executor) {
+  *bytes = 0;
+  *executor = new Copy{*target, *source};
+  return 0;
+}
+
+int aclnnInplaceCopy(void*, uint64_t, Copy* executor, npu::Stream* stream) {
+  ENTER();
+  stream->submit(*executor);
+  delete executor;
+  return 0;
+}
+}

@@ -1,0 +1,74 @@
+// Loading and launching. A binary is a shared library built against the simulator.
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <vector>
+
+#include "launch.h"
+#include "virtual.h"
+
+using namespace npu;
+
+namespace {
+
+struct Binary {
+  void* library;
+  int device;
+  const char* callersImage;  // The real loader keeps this pointer, so the bytes must stay as they are.
+  std::string image;
+};
+
+void run(const Binary& binary, uint32_t blocks, const std::string& arguments, Stream& stream) {
+  std::vector<NpufuseRange> memory;
+  for (auto& [address, allocation] : allocations)
+    if (allocation.device == stream.device) memory.push_back({address, allocation.bytes});
+  auto launch = reinterpret_cast<decltype(&npufuse_sim_launch)>(dlsym(binary.library, "npufuse_sim_launch"));
+  char message[1024];
+  if (launch(blocks, arguments.data(), arguments.size(), memory.data(), memory.size(), memory.data(), memory.size(),
+             nullptr, nullptr, message, sizeof message))
+    stream.fault = message;
+}
+
+}  // namespace
+
+aclError aclrtBinaryLoadFromData(const void* data, size_t bytes, const aclrtBinaryLoadOptions* options,
+                                 aclrtBinHandle* handle) {
+  ENTER();
+  if (currentDevice < 0) return fail(ACL_ERROR_RT_CONTEXT_NULL, "this thread has no device");
+  if (!options || options->numOpt != 1 || options->options->type != ACL_RT_BINARY_LOAD_OPT_MAGIC)
+    return fail(ACL_ERROR_INVALID_PARAM, "the binary's magic is not given");
+  int file = memfd_create("kernel", MFD_CLOEXEC);  // Stays open, since dlopen tells libraries apart by path.
+  if (write(file, data, bytes) != ssize_t(bytes)) return fail(ACL_ERROR_RT_MEMORY_ALLOCATION, "out of memory");
+  void* library = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
+  if (!library) return fail(ACL_ERROR_INVALID_PARAM, dlerror());
+  bool isMixed = *static_cast<bool*>(dlsym(library, "isMixed"));
+  if (options->options->value.magic != (isMixed ? ACL_RT_BINARY_MAGIC_ELF_AICORE : ACL_RT_BINARY_MAGIC_ELF_VECTOR_CORE))
+    return fail(ACL_ERROR_INVALID_PARAM, "the magic is that of another kind of kernel");
+  auto* image = static_cast<const char*>(data);
+  *handle = new Binary{library, currentDevice, image, {image, bytes}};
+  return ACL_SUCCESS;
+}
+
+aclError aclrtBinaryGetFunction(const aclrtBinHandle handle, const char* name, aclrtFuncHandle* function) {
+  ENTER();
+  if (!dlsym(static_cast<Binary*>(handle)->library, ("exported_" + std::string(name)).c_str()))
+    return fail(ACL_ERROR_INVALID_PARAM, dlerror());
+  *function = handle;
+  return ACL_SUCCESS;
+}
+
+aclError aclrtLaunchKernelWithHostArgs(aclrtFuncHandle function, uint32_t blocks, aclrtStream handle,
+                                       aclrtLaunchKernelCfg*, void* arguments, size_t bytes, aclrtPlaceHolderInfo*,
+                                       size_t) {
+  ENTER();
+  auto* binary = static_cast<Binary*>(function);
+  auto* stream = static_cast<Stream*>(handle);
+  if (!stream || stream->device != currentDevice) return fail(ACL_ERROR_RT_STREAM_CONTEXT, "not this device's stream");
+  if (binary->device != currentDevice) return fail(ACL_ERROR_INVALID_PARAM, "loaded on another device");
+  if (blocks < 1 || blocks > 65535) return fail(ACL_ERROR_INVALID_PARAM, "the block count is out of range");
+  if (binary->image.compare(0, std::string::npos, binary->callersImage, binary->image.size()))
+    return fail(ACL_ERROR_INVALID_PARAM, "the binary's buffer was freed");
+  stream->submit([=, copy = std::string(static_cast<char*>(arguments), bytes)] { run(*binary, blocks, copy, *stream); });
+  return ACL_SUCCESS;
+}

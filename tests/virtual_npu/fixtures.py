@@ -1,0 +1,95 @@
+"""Fixtures that steer the virtual NPU."""
+
+import ctypes
+import functools
+import warnings
+
+import pytest
+import torch
+
+from npufuse.backends.ascend import device
+from npufuse.backends.ascend.simulator import host
+
+
+class Cann:
+    """The stand-in's controls. The settings are those that `setting` reads in cann/."""
+
+    def __init__(self):
+        self._library = ctypes.CDLL("libascendcl.so")
+        self._changed = set()
+
+    def set(self, **settings):
+        self._changed.update(settings)
+        for name, value in settings.items():
+            self._library.virtualSet(name.encode(), str(value).encode())
+
+    def reset(self):
+        self.set(**dict.fromkeys(self._changed, ""))
+
+    def calls(self, function):
+        return self._library.virtualCalls(function.encode())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cold_cache(tmp_path_factory):
+    """A cached kernel would hide the stand-in's compiler, and one of its binaries must never reach a real device."""
+    host.runtime_path()  # This much may come from the usual cache.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NPUFUSE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cann(request):
+    """Also seeds each test differently, so that memory left by an earlier one never holds the right answer."""
+    torch.manual_seed(sum(index * byte for index, byte in enumerate(request.node.nodeid.encode())))
+    controls = Cann()
+    yield controls
+    controls.reset()
+    for index in range(torch.npu.device_count()):
+        torch.npu.synchronize(index)  # Raises if a kernel broke one of the simulator's rules.
+
+
+@pytest.fixture
+def reopen(monkeypatch):
+    """Gives the test devices of its own. Call it to forget them again, as a new process would."""
+    monkeypatch.setattr(device, "_open", functools.cache(device._open.__wrapped__))
+    return device._open.cache_clear
+
+
+@pytest.fixture
+def empty_cache(monkeypatch, tmp_path, reopen):
+    monkeypatch.setenv("NPUFUSE_CACHE_DIR", str(tmp_path / "kernels"))
+
+
+@pytest.fixture
+def external_stream():
+    """A stream that torch_npu did not make."""
+    torch.npu.current_stream()  # Gives this thread its device.
+    handle = ctypes.c_void_p()
+    assert ctypes.CDLL("libascendcl.so").aclrtCreateStream(ctypes.byref(handle)) == 0
+    return torch.npu.ExternalStream(handle.value)
+
+
+@pytest.fixture
+def vendor_op():
+    """The vendor's ops compute nothing here. This gives one of them a kernel that copies to the host and back."""
+    library = torch.library.Library("aten", "IMPL")
+
+    def fetch(value):
+        if not isinstance(value, torch.Tensor) or value.is_cpu:
+            return value
+        whole = value.as_strided((value.untyped_storage().nbytes() // value.itemsize,), (1,), 0)
+        return whole.cpu().as_strided(value.shape, value.stride(), value.storage_offset())
+
+    def provide(op):
+        def kernel(*args, out=None, **kwargs):
+            functional = getattr(torch, op.overloadpacket.__name__)
+            result = functional(*map(fetch, args), **kwargs).contiguous()
+            return result.to(args[0].device) if out is None else out.copy_(result)
+
+        with warnings.catch_warnings(action="ignore"):
+            library.impl(op, kernel, "PrivateUse1")
+
+    yield provide
+    library._destroy()

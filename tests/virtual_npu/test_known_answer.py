@@ -1,0 +1,73 @@
+"""The test that each new kernel takes: sound kernels pass it, and each kind of miscompile fails it."""
+
+import pytest
+import torch
+from backends.kernels import Builder
+from virtual_npu.samples import row_sum, scale
+
+from npufuse.backends.ascend.backend import AscendBackend
+from npufuse.backends.ascend.device import known_answer, open_device
+from npufuse.backends.ascend.simulated import SimulatedRuntime, collect_counts
+from npufuse.backends.base import BuildError
+from npufuse.ir.prims import BF16, F32, I32
+
+
+def column_sum():
+    b = Builder("rk")
+    b.output(b.op("reduce_sum", b.input(BF16, "s1")), "01", BF16)
+    return b.kernel()
+
+
+def touchy():
+    """Turns last-bit differences into large ones, by cancelling and by stepping."""
+    b = Builder("k")
+    x = b.op("add", b.input(F32, "1"), b.op("div", b.input(F32, "1"), b.const(127)))
+    b.output(b.op("sub", b.op("log", b.op("exp", x)), x), "1")
+    b.output(b.op("floor", b.op("mul", b.op("tanh", x), b.const(1e5))), "1")
+    b.output(b.cast(b.op("mul", b.op("log", x), b.const(1e10)), I32), "1")  # Saturates, and meets NaN.
+    return b.kernel()
+
+
+def test_an_ill_conditioned_kernel_passes(monkeypatch):
+    assert open_device(0).backend.build(touchy())
+    monkeypatch.setattr(known_answer.reference, "MARGIN", 0)
+    with pytest.raises(BuildError):  # So it was the measured tolerance that let it pass.
+        open_device(0).backend.build(touchy())
+
+
+@pytest.mark.parametrize("make", [scale, row_sum, column_sum])
+def test_the_trials_reach_many_cores_many_tiles_and_the_split(make):
+    kernel = make()
+    with collect_counts() as launches:
+        program = AscendBackend(SimulatedRuntime(vector_cores=40)).build(kernel)
+        known_answer.check(kernel, program, known_answer.Bench(torch.device("cpu"), wait=lambda: None))
+    assert max(len(counts.work) for counts in launches) >= 20
+    assert max(counts.transfers / len(counts.work) for counts in launches) > 2 * len(kernel.operands)
+    assert (len(launches) > len(list(known_answer.trials(kernel)))) == any(kernel.reduced)
+
+
+@pytest.mark.parametrize(
+    ("make", "pattern", "replacement", "cause"),
+    [
+        pytest.param(scale, r"\bAdd\(", "Sub(", r"operand 2 has .* and the host has", id="wrong instruction"),
+        pytest.param(scale, r"axis.size - visit", "axis.size - 1 - visit", r"at \(36,\)", id="short tail"),
+        pytest.param(
+            scale,
+            r"axis.extent, axis.size - visit",
+            "axis.extent, axis.size + 1 - visit",
+            "outside its results",
+            id="long tail",
+        ),
+        pytest.param(scale, r"visits = \(", "visits = (block != 17) * (", r"sizes \(100001,\)", id="idle core"),
+        pytest.param(
+            row_sum, r"\(part \+ 1\) \* sweeps", "(part + 1 - (part == 2)) * sweeps", r"sizes \(2, 50001\)", id="split"
+        ),
+        pytest.param(
+            scale, r"PipeBarrier<PIPE_V>\(\)", "(void)0", "could not be tested.*code 507035: .*core", id="core fault"
+        ),
+    ],
+)
+def test_a_miscompiled_kernel_is_caught(cann, empty_cache, make, pattern, replacement, cause):
+    cann.set(miscompile=pattern, miscompile_as=replacement)
+    with pytest.raises(BuildError, match=cause):
+        open_device(0).backend.build(make())

@@ -1,0 +1,163 @@
+"""The ops that differ on an NPU: torch_npu's own, its whole composites, and its layouts."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_npu
+from torch.testing import assert_close
+
+import npufuse
+from npufuse.refusal import Refusal
+
+aten = torch.ops.aten
+
+
+def fused(function, *tensors):
+    operands = [tensor.npu() for tensor in tensors]
+    with npufuse.fusion() as report:
+        result = function(*operands)
+    return result, report
+
+
+def in_nz(*shape):
+    torch.npu.config.allow_internal_format = True
+    try:
+        return torch_npu.empty_with_format(shape, dtype=torch.half, device="npu", acl_format=29)
+    finally:
+        torch.npu.config.allow_internal_format = False
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+def test_swiglu_of_a_pending_result(dim):
+    x = torch.randn(10, 96).bfloat16()
+    result, report = fused(lambda x: torch_npu.npu_swiglu(x * 2, dim), x)
+    assert_close(result.cpu(), npufuse.swiglu(x * 2, dim))
+    assert report.ops_eager == 0 < report.launches
+
+
+def test_swiglu_of_an_odd_size_is_left_to_torch_npu():
+    _, report = fused(torch_npu.npu_swiglu, torch.randn(4, 7))
+    assert (report.launches, report.ops_eager) == (0, 1)
+
+
+def test_dtype_cast_and_its_backward():
+    x, seed = torch.randn(9, 50), torch.randn(9, 50).half()
+
+    def both_ways(x, seed):
+        y = torch.ops.npu._npu_dtype_cast(x.requires_grad_(), torch.half)
+        return y, *torch.autograd.grad(y, x, seed)
+
+    results, report = fused(both_ways, x, seed)
+    assert_close([result.cpu() for result in results], [x.half(), seed.float()], rtol=0, atol=0)
+    assert (report.ops_fused, report.ops_eager) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(lambda x: (x * 2)[:, :40].contiguous(), id="contiguous"),
+        pytest.param(lambda x: (x * 2).softmax(-1), id="softmax"),
+        pytest.param(lambda x: x.log().isfinite(), id="isfinite"),
+        pytest.param(lambda x: aten.silu_backward(x * 2, x), id="silu_backward"),
+        pytest.param(lambda x: (x * 2).half(), id="to"),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_composites_with_a_kernel_of_their_own_still_fuse(function, mode):
+    x = torch.randn(12, 72)
+    with mode():
+        result, report = fused(function, x)
+    assert_close(result.cpu(), function(x))
+    assert report.ops_eager == 0 < report.launches, report
+
+
+def test_matmul_stays_pending_between_kernels(vendor_op):
+    vendor_op(aten.mm.out)
+    x, weight = torch.randn(3, 8, 32), torch.randn(32, 16)
+    result, report = fused(lambda x, weight: ((x * 2) @ weight).relu(), x, weight)
+    assert_close(result.cpu(), ((x * 2) @ weight).relu())
+    assert (report.launches, report.gemms, sum(report.flushes.values())) == (2, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, w, b: F.linear(x, w, b).relu(), lambda x, w, b: (x.mT @ x) * 2],
+    ids=["linear", "batched"],
+)
+def test_a_product_and_its_epilogue_run_as_one_mixed_kernel(function):
+    tensors = [torch.randint(-4, 5, shape).half() for shape in ((2, 70, 48), (40, 48), (40,))]
+    operands = [tensor.npu() for tensor in tensors]
+    with npufuse.fusion(cube=True) as report:
+        result = function(*operands)
+    assert torch.equal(result.cpu(), function(*tensors))
+    assert (report.launches, report.gemms) == (1, 0)
+
+
+def test_a_miscompiled_mixed_kernel_is_set_aside(cann, empty_cache, vendor_op, caplog):
+    vendor_op(aten.mm.default)
+    vendor_op(aten.mm.out)
+    vendor_op(aten.abs.default)
+    x = torch.randint(-4, 5, (32, 32)).half()
+    there = x.npu()
+    cann.set(miscompile=r"\bMmad\(", miscompile_as="if (GetBlockIdx() != 1) Mmad(")
+    with caplog.at_level("INFO", "npufuse"), npufuse.fusion(cube=True):
+        result = torch.mm(there, there).abs()
+    assert torch.equal(result.cpu(), (x @ x).abs())
+    assert "_mixed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("matmul_backward", lambda x: aten.matmul_backward(x, x, x, [True, True])),
+        ("native_dropout", F.dropout),
+        ("bmm.dtype", lambda x: torch.bmm(x[None], x[None], torch.float32)),
+        ("scaled_dot_product_attention", lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3)),
+    ],
+)
+def test_the_vendors_op_runs_whole_after_its_input(name, function):
+    x = torch.randn(32, 32).half().npu()
+    with torch.inference_mode(), npufuse.fusion() as report:
+        function(x * 2)
+        assert report.launches == 1
+    assert [op.removeprefix("aten.").removesuffix(".default") for op, _ in report.fallbacks] == [name]
+
+
+@pytest.mark.parametrize("function", [torch.bmm, torch.matmul, torch.mul])
+def test_an_nz_operand_is_left_to_torch_npu(function):
+    x, weight = torch.randn(2, 32, 32).half().npu(), in_nz(2, 32, 32)
+    with npufuse.fusion() as report:
+        function(x, weight)
+    assert [reason for _, reason in report.fallbacks] == [Refusal.PRIVATE_FORMAT]
+
+
+@pytest.mark.parametrize("shape", [(6, 40), (2, 3, 4, 10), (2, 3, 2, 2, 10)], ids=["ND", "NCHW", "NCDHW"])
+def test_base_formats_are_fused(shape):
+    x = torch.randn(shape)
+    result, report = fused(lambda x: x * 2 + 1, x)
+    assert torch.equal(result.cpu(), x * 2 + 1) and report.launches == 1
+    assert torch_npu.get_npu_format(result) == torch_npu.get_npu_format(x.npu() * 2)
+
+
+LAYOUTS = {
+    "add": lambda x: x + 1,
+    "compare": lambda x: x > 0,
+    "gelu": F.gelu,
+    "clone": torch.clone,
+    "cast": lambda x: x.half(),
+    "npu cast": lambda x: torch.ops.npu._npu_dtype_cast(x, torch.half),
+    "npu cast to the same": lambda x: torch.ops.npu._npu_dtype_cast(x, x.dtype),
+    "zeros_like": torch.zeros_like,
+    "masked_fill": lambda x: x.masked_fill(x > 0, 1),
+    "foreach": lambda x: torch._foreach_neg([x])[0],
+    "cat": lambda x: torch.cat([x, x]),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_results_have_the_strides_that_torch_npu_gives(name):
+    """Most of the NPU's ops return contiguous results, where the CPU's follow their inputs."""
+    x = torch.randn(6, 8, 16).npu().transpose(0, 1)
+    with npufuse.fusion() as report:
+        strides = LAYOUTS[name](x).stride()  # The result dies, so no kernel is built.
+    assert strides == LAYOUTS[name](x).stride() and report.ops_eager == 0
