@@ -1,0 +1,75 @@
+"""The traffic benchmark's blocks on the simulator, at smaller sizes."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+
+import npufuse
+
+# Each is shrunk only so far that all 40 cores still have several full tiles.
+SHRINKS = {
+    "gelu_in_cache": 1,
+    "gelu": 16,
+    "gelu_backward": 8,
+    "rms_norm_bf16": 4,
+    "rms_norm_backward": 2,
+    "rotary_bf16": 1,
+    "swiglu_bf16": 8,
+    "gated_residual_and_modulate": 4,
+    "masked_softmax": 4,
+    "batch_norm_residual_channels_last": 8,
+    "adamw_loop": 3,
+    "adamw_foreach": 3,
+}
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
+    return importlib.import_module("ascend_traffic")
+
+
+def build(traffic, name, shrink):
+    torch.manual_seed(0)
+    return traffic.BLOCKS[name](lambda function: function, shrink)
+
+
+def test_every_block_is_covered(traffic):
+    assert SHRINKS.keys() == traffic.BLOCKS.keys()
+
+
+@pytest.mark.parametrize("name", SHRINKS)
+def test_counts(traffic, name):
+    counts = traffic.measure(build(traffic, name, SHRINKS[name]))
+    # No kernel reduces both rows and columns. The weight's gradient takes a second one, and a tensor between the two.
+    passes = 5 / 3 if name == "rms_norm_backward" else 1
+    assert counts.eager_ops == 0
+    assert counts.least_bytes <= counts.fused_bytes <= 1.1 * passes * counts.least_bytes < counts.unfused_bytes
+    assert counts.mean_transfer >= 8192
+    assert counts.imbalance <= 1.15
+    assert counts.scalar_accesses <= 40 * counts.launches
+
+
+@pytest.mark.parametrize("name", SHRINKS)
+def test_values(traffic, name):
+    expected, step = build(traffic, name, 64)(), build(traffic, name, 64)
+    with npufuse.fusion(backend="ascend-sim") as report:
+        actual = step()
+    assert report.launches
+    torch.testing.assert_close(actual, expected)
+
+
+def test_the_table_gives_counts_that_can_be_worked_out_by_hand(traffic, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["ascend_traffic.py", "-k", "in_cache"])
+    traffic.main()
+    # Eight ops on 1 MiB each: six read one tensor and two read two.
+    assert "| gelu_in_cache | 8 | 18.0 | 1 | 0 | 2.0 | 1.00x |" in capsys.readouterr().out
+
+
+def test_an_unknown_block_is_named(traffic, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["ascend_traffic.py", "-k", "glue"])
+    with pytest.raises(SystemExit):
+        traffic.main()
+    assert "no block has 'glue' in its name" in capsys.readouterr().err
