@@ -3,20 +3,31 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from npufuse import formula
 from npufuse.version import __version__
 
 if TYPE_CHECKING:
     from npufuse.api import flush, fusion
+    from npufuse.capture.verify import VerificationError
+    from npufuse.comparison import Comparison, compare
+    from npufuse.extension import pointwise
     from npufuse.ops.named import mul_add, swiglu
     from npufuse.refusal import Flush, Refusal
     from npufuse.report import Report
 
-__all__ = ["Flush", "Refusal", "Report", "__version__", "flush", "fusion", "mul_add", "swiglu"]
+__all__ = [
+    "Comparison", "Flush", "Refusal", "Report", "VerificationError", "__version__", "compare", "flush", "formula",
+    "fusion", "mul_add", "pointwise", "swiglu",
+]  # fmt: skip
 
 # Pytest loads this package in every run, and `doctor` must work where torch cannot be imported, so names load on use.
 _HOMES = {
     "flush": "api",
     "fusion": "api",
+    "compare": "comparison",
+    "Comparison": "comparison",
+    "pointwise": "extension",
+    "VerificationError": "capture.verify",
     "mul_add": "ops.named",
     "swiglu": "ops.named",
     "Flush": "refusal",

@@ -36,7 +36,7 @@ class Report:
 
     @property
     def fallbacks(self) -> Counter[tuple[str, Refusal]]:
-        """The calls left to PyTorch, by op and reason."""
+        """The calls left to PyTorch, by op and reason. Each such member of a partly fused foreach call counts."""
         counts: Counter[tuple[str, Refusal]] = Counter()
         for (op, reason, _), cost in self.costs.items():
             if op:

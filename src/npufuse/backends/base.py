@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
-
-import torch
+from typing import TYPE_CHECKING, Any, Protocol
 
 from npufuse.ir.kernel import Geometry, Kernel, Limits
+from npufuse.ir.stage import Product
+from npufuse.ir.view import View
 from npufuse.refusal import Refusal
+
+if TYPE_CHECKING:
+    import torch
 
 # Takes the address of each operand's first element and the value of each launch scalar, runs the kernel, and returns
 # how many launches that took.
@@ -39,13 +42,27 @@ class Backend(Protocol):
         """Compiles the kernel or finds it on disk, or raises `BuildError`. Several threads may call this at once."""
 
 
+class Cube(Protocol):
+    """Runs a matrix product and the pointwise kernel after it as one launch."""
+
+    name: str
+
+    def pair(self, product: Product, kernel: Kernel, views: Sequence[View], scalars: Sequence[int], keep: bool) -> Any:
+        """Something with a `kernel`, `views`, `scalars` and `geometry`, or None. `keep` asks to store the product."""
+
+    def render(self, kernel: Any) -> str: ...
+
+    def build(self, kernel: Any) -> Any: ...
+
+
 class Device(Protocol):
     """Where tensors live, with the backend that runs kernels there."""
 
     backend: Backend
+    cube: Cube | None
     is_host: bool  # The host has no streams and refuses nothing, so capture skips those two calls for it.
 
-    def refuse(self, tensors: Sequence[torch.Tensor]) -> Refusal | None:
+    def refuse(self, tensors: Sequence["torch.Tensor"]) -> Refusal | None:
         """Asked at every call, for what a signature cannot hold: a tensor's format, or a graph being captured."""
 
     def current_stream(self) -> Hashable:

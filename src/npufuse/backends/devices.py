@@ -7,7 +7,7 @@ from importlib import import_module
 
 import torch
 
-from npufuse.backends.base import Backend, Device
+from npufuse.backends.base import Backend, Cube, Device
 from npufuse.backends.cpu.backend import CpuBackend
 from npufuse.refusal import Refusal, Refused
 
@@ -19,8 +19,8 @@ class Host:
 
     is_host = True
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, cube: Cube | None = None) -> None:
+        self.backend, self.cube = backend, cube
 
     def refuse(self, tensors: Sequence[torch.Tensor]) -> Refusal | None:
         return None
@@ -39,8 +39,13 @@ class Host:
 def host(backend: str) -> Host:
     if backend == "auto":
         return Host(CpuBackend())
-    runtime = import_module("npufuse.backends.ascend.simulated").SimulatedRuntime()
-    return Host(import_module("npufuse.backends.ascend.backend").AscendBackend(runtime))
+    # Imported here, to spare every CPU user the load time.
+    from npufuse.backends.ascend.backend import AscendBackend
+    from npufuse.backends.ascend.cube_backend import CubeBackend
+    from npufuse.backends.ascend.simulated import SimulatedRuntime
+
+    runtime = SimulatedRuntime()
+    return Host(AscendBackend(runtime), CubeBackend(runtime))
 
 
 def device_for(device: torch.device, backend: str) -> Device:

@@ -1,6 +1,6 @@
 """The calls of one flush, with their memory."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import torch
@@ -35,6 +35,11 @@ class Memory:
         if on_host and nbytes >= HUGE_PAGE_BYTES:
             advise_huge_pages(address, nbytes)
         return address
+
+    def fork(self, slots: Collection[int] = ()) -> "Memory":
+        """The same storages, except that these slots get copies."""
+        storages = {slot: storage.clone() if slot in slots else storage for slot, storage in self.storages.items()}
+        return Memory(self.device, storages, self.bases)
 
     def tensor(self, view: View) -> torch.Tensor:
         """A new alias, so that writing through it bumps no version counter of the user's."""

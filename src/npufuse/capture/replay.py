@@ -1,6 +1,6 @@
 """Runs recorded calls in PyTorch's own kernels, one by one, as eager would have."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,29 +34,43 @@ def replay(batch: Batch, memory: Memory) -> Iterator[Call]:
 
 def run_eagerly(call: Call, places: Places, memory: Memory) -> None:
     signature = call.signature
+    if torch.get_default_dtype() is not signature.default_dtype:
+        return _run_formula(call, places, memory)
+    try:
+        results = call_op(call, places, memory, lambda tensor: tensor)
+    except NotImplementedError:  # The op has no kernel on this device.
+        return _run_formula(call, places, memory)
+    for output in signature.outputs:
+        if output.nbytes:
+            memory.tensor(place(output.view, places)).copy_(results[output.view.buffer])
+    return None
+
+
+def call_op(
+    call: Call, places: Places, memory: Memory, convert: Callable[[torch.Tensor], torch.Tensor]
+) -> dict[int, torch.Tensor]:
+    """Calls the op on converted aliases of its operands. Returns those and its results, by the signature's buffers."""
+    signature = call.signature
+    tensors: dict[int, torch.Tensor] = {}
 
     def real(arg: Any) -> Any:
         if isinstance(arg, Array):
             if arg.view.buffer in places:
-                return memory.tensor(place(arg.view, places))
-            return torch.empty_strided(arg.shape, arg.strides, dtype=TORCH_DTYPES[arg.dtype], device=memory.device)
+                tensor = memory.tensor(place(arg.view, places))
+            else:  # Only its shape matters.
+                tensor = torch.empty_strided(
+                    arg.shape, arg.strides, dtype=TORCH_DTYPES[arg.dtype], device=memory.device
+                )
+            return tensors.setdefault(arg.view.buffer, convert(tensor))
         if isinstance(arg, Scalar):
             number = call.numbers[arg.slot]
             return torch.tensor(number, dtype=TORCH_DTYPES[arg.dtype]) if arg.dtype else number
         return list(map(real, arg)) if isinstance(arg, list) else arg
 
-    if torch.get_default_dtype() is not signature.default_dtype:
-        return _run_formula(call, places, memory)
-    try:
-        results = signature.op(*map(real, signature.args), **{name: real(a) for name, a in signature.kwargs.items()})
-    except NotImplementedError:  # The op has no kernel on this device.
-        return _run_formula(call, places, memory)
+    results = signature.op(*map(real, signature.args), **{name: real(arg) for name, arg in signature.kwargs.items()})
     results = results if signature.returns_tuple else (results,)
     present = [result for position, result in enumerate(results) if position not in signature.absent]
-    for output, result in zip(signature.outputs, present, strict=False):
-        if output.nbytes:
-            memory.tensor(place(output.view, places)).copy_(result)
-    return None
+    return tensors | {output.view.buffer: result for output, result in zip(signature.outputs, present, strict=False)}
 
 
 def _run_formula(call: Call, places: Places, memory: Memory) -> None:

@@ -45,7 +45,8 @@ class Eager:
 
     def __init__(self, op: OpOverload) -> None:
         self.op, self.label, self.kernel = op, str(op), private.kernel_of(op)
-        name, parameters = private.name_of(op), private.parameters_of(op)
+        self.name = name = private.name_of(op)
+        parameters = private.parameters_of(op)
         self.reads = not _SHAPED_LIKE.fullmatch(name) or any(each.is_written for each in parameters)
         self.is_opaque = op.namespace != "aten"  # Its body may use tensors that it was not passed.
         self.flush_reason = Flush.HOST_READ if name in _HOST_READS else Flush.UNFUSED_OP
@@ -77,7 +78,7 @@ class Eager:
             report = block.report
             report.ops_eager += weight
             line = user_line() if block.tracks_lines else None
-            report.charge((self.label, reason, line), perf_counter() - start, weight)
+            report.charge((self.label, reason, line), perf_counter() - start)
         return result
 
     def accesses(self, args: tuple, kwargs: Kwargs) -> tuple[tuple, Any]:
@@ -133,7 +134,7 @@ class Fusable(Eager):
             report = block.report
             report.ops_eager += weight
             line = user_line() if block.tracks_lines else None
-            report.charge((self.label, _TOO_SMALL, line), perf_counter() - start, weight)
+            report.charge((self.label, _TOO_SMALL, line), perf_counter() - start)
             return result
         try:
             return self._capture(block, args, kwargs, weight, is_small)
@@ -210,11 +211,11 @@ class Foreach(Eager):
 
     def __init__(self, op: OpOverload, found: foreach.Foreach) -> None:
         super().__init__(op)
-        self.found, self.name = found, private.name_of(op)
+        self.found = found
         form = registry.find(found.member)
         assert form is not None
         self.member = Fusable(form)
-        self.member.label = self.label
+        self.member.label, self.member.name = self.label, self.name
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
         members = self.found.split(args, kwargs)

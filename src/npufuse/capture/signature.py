@@ -46,10 +46,12 @@ class Output(NamedTuple):
 class Signature:
     """All that is known of a call without its memory and its numbers."""
 
-    def __init__(self, form: Form, options: Options, keywords: tuple[str, ...], entries: tuple[Any, ...]) -> None:
+    def __init__(
+        self, form: Form, name: str, options: Options, keywords: tuple[str, ...], entries: tuple[Any, ...]
+    ) -> None:
         self.op, self.name, self.is_pointwise = form.op, name_of(form.op), form.declaration.is_pointwise
         self.default_dtype = torch.get_default_dtype()
-        require(options.allows(self.name), Refusal.DISABLED)
+        require(options.allows(name), Refusal.DISABLED)
         require(options.level > 1 or self.is_pointwise, Refusal.LEVEL)
         positional = len(entries) - len(keywords)
         self.torch_device = _device(entries, dict(zip(keywords, entries[positional:], strict=True)).get("device"))
@@ -133,6 +135,7 @@ class Signature:
         self.absent = [position for position, result in enumerate(results) if result is None]
         # These are what a call's `buffers` stand for, in order.
         self.views = [use.view for use in self.uses] + [output.view for output in self.outputs if output.nbytes]
+        self.stores = [view for view in self.views if view.buffer in written]
         self.traffic = sum(v.numel * v.dtype.size * ((v.buffer in read) + (v.buffer in written)) for v in self.views)
         self.holds_indices = any(is_index_like(v.dtype is I64, v.shape) for v in fresh) or any(
             use.writes and use.view.dtype is I64 for use in self.uses
@@ -174,8 +177,8 @@ def _device(entries: tuple[Any, ...], requested: tuple[type, torch.device | None
 def signature_of(
     route: Any, options: Options, _default_dtype: torch.dtype, keywords: tuple[str, ...], *entries: Any
 ) -> Signature | Refusal:
-    """`route` has the op's `form`, and hashes faster than it. The last entries are the values of `keywords`."""
+    """`route` has the op's `form` and the `name` that options know it by. `keywords` name the last entries."""
     try:
-        return Signature(route.form, options, keywords, entries)
+        return Signature(route.form, route.name, options, keywords, entries)
     except Refused as refused:
         return refused.reason

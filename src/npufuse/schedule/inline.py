@@ -34,6 +34,7 @@ class _Inliner:
         self.budget = 0
         self.nodes: list[Node] = []
         self.writers: defaultdict[int, list[Node]] = defaultdict(list)  # By buffer, oldest first.
+        self.ranges: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # The bytes that each writer spans.
         self.position: dict[Node, int] = {}
         # What computing a stage's value again would cost, with its producers. Absent if that cannot be done.
         self.recompute_cost: dict[Node, int] = {}
@@ -59,8 +60,13 @@ class _Inliner:
     def _writers_of(self, load: View) -> list[Node]:
         """The nodes whose results a load may see, newest first. It stops once there are too many to be of use."""
         found: list[Node] = []
-        for writer in reversed(self.writers.get(load.buffer, ())):
-            if may_overlap(writer.store, load):
+        if load.buffer not in self.writers:
+            return found
+        start, end = load.offset, load.end
+        for (low, high), writer in zip(
+            reversed(self.ranges[load.buffer]), reversed(self.writers[load.buffer]), strict=True
+        ):
+            if low < end and start < high and may_overlap(writer.store, load):
                 found.append(writer)
                 if len(found) > MAX_PIECES or covers(writer.store, load):
                     break
@@ -75,6 +81,7 @@ class _Inliner:
         self.position[node] = len(self.nodes)
         self.nodes.append(node)
         self.writers[node.store.buffer].append(node)
+        self.ranges[node.store.buffer].append((node.store.offset, node.store.end))
 
     def _copy_producer(self, reader: Stage, slot: int, producer: Node) -> Stage | None:
         load = reader.loads[slot]

@@ -1,0 +1,62 @@
+"""The command line. Each command imports what it needs, so that `doctor` works where torch does not."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from npufuse.version import __version__
+
+_VALUED = {
+    "backend": "auto or ascend-sim",
+    "level": "1 or 2",
+    "min-numel": "leave smaller ops to PyTorch",
+    "disable-ops": "op names, with commas",
+    "only-ops": "op names, with commas",
+    "dump-dir": "write graphs and kernels there",
+    "compile": "blocking or background",
+}
+_SWITCHES = {
+    "verify": "check every flush against eager",
+    "synchronize": "wait for the device after each launch",
+    "source-lines": "name your source lines in the report",
+    "poison": "fill results with NaN until they are computed",
+    "cube": "on Ascend, fuse matrix products with their epilogues (never run on hardware)",
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m npufuse")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    run = commands.add_parser(
+        "run", help="run a script fused, and print the report", argument_default=argparse.SUPPRESS
+    )
+    for name, text in _VALUED.items():
+        run.add_argument(f"--{name}", help=text)
+    for name, text in _SWITCHES.items():
+        run.add_argument(f"--{name}", action="store_true", help=text)
+    run.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT [ARGS]")
+
+    cache = commands.add_parser("cache", help="show the kernel cache, or clear it")
+    cache.add_argument("action", nargs="?", choices=("show", "clear"), type=lambda text: text.strip().lower())
+    cache.add_argument("--clear", action="store_true", help="the same as `cache clear`")
+
+    doctor = commands.add_parser("doctor", help="say what is present or missing, and how to mend it")
+    doctor.add_argument("--selftest", action="store_true", help="also check and time each available backend")
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    arguments = vars(_parser().parse_args(argv))
+    command = import_module(f"npufuse.cli.{arguments.pop('command')}")
+    try:
+        return command.main(**arguments)
+    except UsageError as error:
+        print(f"npufuse: {error}", file=sys.stderr)
+        return 2
+
+
+class UsageError(Exception):
+    """Printed without a traceback."""
