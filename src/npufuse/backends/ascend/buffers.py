@@ -90,7 +90,8 @@ class Buffers:
     def place(self, register: Register) -> tuple[str, Room]:
         """A register's area, and its offset there."""
         area, part, start, _ = self._slots[register]
-        return area, Room._make((*self.areas[area][:part], start, 0, 0)[:3])
+        offset = [*self.areas[area][:part], start]
+        return area, Room(*offset)
 
     def statements(self, code: Code) -> Iterator[str]:
         """The vector unit overlaps instructions, so a barrier parts any two that conflict, and ends the code."""

@@ -4,7 +4,7 @@ import struct
 
 from npufuse.backends.ascend.body import Body
 from npufuse.backends.ascend.tiling import Tiling
-from npufuse.backends.ascend.vector import LANE_GROUP
+from npufuse.backends.ascend.vector import LANE_GROUP, round_up
 from npufuse.ir.kernel import Geometry, Kernel
 
 # The fields of `LoopAxis` and `TileWalk` in prelude/walk.h that come from the host, in their order there.
@@ -60,7 +60,7 @@ def workspace_bytes(body: Body, tiling: Tiling) -> int:
     """The room for the slots that prelude/folds.h lays out."""
     lanes = tiling.rows if body.kernel.reduced[-1] else tiling.pitch
     slots = body.reductions * tiling.jobs * tiling.parts if tiling.parts > 1 else 0
-    return slots * -(-lanes // LANE_GROUP) * LANE_GROUP * 4
+    return slots * round_up(lanes, LANE_GROUP) * 4
 
 
 def _outer_axes(kernel: Kernel) -> list[tuple[int, list[int]]]:

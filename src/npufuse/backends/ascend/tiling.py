@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from npufuse.backends.ascend.body import Access, Body
 from npufuse.backends.ascend.buffers import CAPACITY
-from npufuse.backends.ascend.vector import LANE_GROUP, Room
+from npufuse.backends.ascend.vector import LANE_GROUP, Room, divide_up, round_up
 from npufuse.ir.kernel import Geometry
 
 MAX_ROWS = 248  # An instruction repeats at most 255 times: once for each row, or for each 64 lanes of one.
@@ -46,14 +46,6 @@ def choose_tiling(body: Body, footprint: Room, geometry: Geometry, cores: int, p
     )
 
 
-def _divide_up(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _round_up(a: int, b: int) -> int:
-    return _divide_up(a, b) * b
-
-
 class _Planner:
     def __init__(self, body: Body, footprint: Room, geometry: Geometry, cores: int) -> None:
         self.body, self.footprint, self.cores = body, footprint, cores
@@ -72,22 +64,22 @@ class _Planner:
         groups = range(LANE_GROUP, MAX_COLUMNS + 1, LANE_GROUP)
         widest = LANE_GROUP * bisect_right(groups, CAPACITY, key=lambda pitch: self.footprint.bytes(1, pitch))
         limits = [widest] + [1 << power for power in range(13, 4, -1) if 1 << power < widest]
-        for width in dict.fromkeys(self._extent(self.last, _divide_up(self.sizes[-1], limit)) for limit in limits):
+        for width in dict.fromkeys(self._extent(self.last, divide_up(self.sizes[-1], limit)) for limit in limits):
             stackable: list[int | None] = [axis for axis in range(self.last) if self._can_stack(axis, width)]
             for row_axis in stackable or [None]:
                 extents = [1] * self.last + [width]
                 if row_axis is not None:
-                    extents[row_axis] = self._extent(row_axis, _divide_up(self.sizes[row_axis], self._most_rows(width)))
+                    extents[row_axis] = self._extent(row_axis, divide_up(self.sizes[row_axis], self._most_rows(width)))
                 yield from self._shares(extents, row_axis)
 
     def _extent(self, axis: int, pieces: int) -> int:
-        extent = _divide_up(self.sizes[axis], pieces)
+        extent = divide_up(self.sizes[axis], pieces)
         if axis == self.last:  # Long rows are cut at 512 bytes, where transfers are fastest.
-            extent = _round_up(extent, LANE_GROUP if extent > 8 * LANE_GROUP else self.alignment)
+            extent = round_up(extent, LANE_GROUP if extent > 8 * LANE_GROUP else self.alignment)
         return min(extent, self.sizes[axis])
 
     def _most_rows(self, width: int) -> int:
-        pitch = _round_up(width, self.alignment)
+        pitch = round_up(width, self.alignment)
         return bisect_right(range(1, MAX_ROWS + 1), CAPACITY, key=lambda rows: self.footprint.bytes(rows, pitch))
 
     def _can_stack(self, axis: int, width: int) -> bool:
@@ -107,23 +99,23 @@ class _Planner:
             count, takers = (tiling.sweeps, tiling.parts) if is_split else (tiling.jobs, self.cores)
             for axis in (row_axis, self.last):
                 if axis is not None and self.reduced[axis] == is_split:
-                    pieces = _round_up(count, takers) * tiling.tiles[axis] // count
+                    pieces = round_up(count, takers) * tiling.tiles[axis] // count
                     evened = [*extents[:axis], self._extent(axis, pieces), *extents[axis + 1 :]]
                     yield self._tiling(evened, row_axis, tiling.parts)
 
     def _tiling(self, extents: list[int], row_axis: int | None, most_parts: int) -> Tiling:
-        tiles = [_divide_up(size, extent) for size, extent in zip(self.sizes, extents, strict=True)]
+        tiles = [divide_up(size, extent) for size, extent in zip(self.sizes, extents, strict=True)]
         paces, counts = [1] * len(tiles), {False: 1, True: 1}
         for axis in reversed(self.order):
             paces[axis] = counts[self.reduced[axis]]
             counts[self.reduced[axis]] *= tiles[axis]
         jobs, sweeps = counts[False], counts[True]
-        rows, pitch = 1 if row_axis is None else extents[row_axis], _round_up(extents[-1], self.alignment)
+        rows, pitch = 1 if row_axis is None else extents[row_axis], round_up(extents[-1], self.alignment)
 
         # The partial results of a job are merged in one tile.
         result_rows = rows if row_axis is not None and not self.reduced[row_axis] else 1
         if self.reduced[-1]:
-            mergeable = _round_up(rows * pitch, LANE_GROUP) // _round_up(result_rows, 8)
+            mergeable = round_up(rows * pitch, LANE_GROUP) // round_up(result_rows, 8)
         else:
             mergeable = rows if result_rows == 1 else 1
         parts = max(min(most_parts, self.cores // jobs, sweeps, mergeable), 1) if self.body.reductions else 1
@@ -132,8 +124,8 @@ class _Planner:
 
     def price(self, tiling: Tiling) -> float:
         body = self.body
-        jobs = _divide_up(tiling.jobs, tiling.teams)
-        visits = jobs * _divide_up(tiling.sweeps, tiling.parts)
+        jobs = divide_up(tiling.jobs, tiling.teams)
+        visits = jobs * divide_up(tiling.sweeps, tiling.parts)
 
         def passes(access: Access) -> int:
             return 1 if tiling.sweeps == 1 else max(body.last_pass + 1 - access.level, 1)
@@ -144,7 +136,7 @@ class _Planner:
         for access in body.held:
             moving = [at for at, axis in enumerate(self.order) if access.span >> axis & 1 and tiling.tiles[axis] > 1]
             reuse = prod(tiling.tiles[axis] for axis in self.order[max(moving, default=-1) + 1 :])
-            reads = _divide_up(visits, reuse) * (passes(access) if reuse < tiling.sweeps else 1)
+            reads = divide_up(visits, reuse) * (passes(access) if reuse < tiling.sweeps else 1)
             total += self._transfer(access, tiling) * reads
         return total + _LAUNCH_PRICE * (body.last_pass + bool(body.row_stores)) * (tiling.parts > 1)
 

@@ -17,6 +17,14 @@ _PER_FLOAT = {FLOAT: 1, INT: 1, _UNSIGNED: 1, HALF: 2, C_TYPES[BF16]: 2, MASK: 1
 LANE_GROUP = 128  # `laneGroup` in prelude/walk.h.
 
 
+def divide_up(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return divide_up(a, b) * b
+
+
 class Room(NamedTuple):
     """Bytes on chip, as `TileWalk::bytes` in prelude/walk.h takes them."""
 
@@ -29,9 +37,9 @@ class Room(NamedTuple):
 
     def bytes(self, rows: int, pitch: int) -> int:
         return (
-            self.per_lane_group * -(-rows * pitch // LANE_GROUP)
-            + self.per_row_group * -(-rows // LANE_GROUP)
-            + self.per_eight_rows * -(-rows // 8)
+            self.per_lane_group * divide_up(rows * pitch, LANE_GROUP)
+            + self.per_row_group * divide_up(rows, LANE_GROUP)
+            + self.per_eight_rows * divide_up(rows, 8)
         )
 
 
