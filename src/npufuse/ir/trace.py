@@ -46,12 +46,12 @@ class Trace:
         return target
 
     def result(self, value: Value, dtype: DType, strides: Shape | None = None) -> Array:
-        """Stores a result of the call, rounded to `dtype`."""
+        """Stores a result of the call, rounded to `dtype`. A target must have its shape and dtype."""
         if self.target is None:
             return self.write(self.array(value.shape, dtype, strides), value)
-        if value.shape != self.target.shape:
+        if value.shape != self.target.shape or dtype is not self.target.dtype:
             raise Refused(Refusal.ARGUMENTS)
-        return self.write(self.target, value.to(dtype))
+        return self.write(self.target, value)
 
     def reduce(self, prim: str, value: Value, axes: Collection[int]) -> Array:
         """Combines `value` over `axes`, which stay in the shape with size 1."""

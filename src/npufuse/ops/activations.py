@@ -14,6 +14,7 @@ aten = torch.ops.aten
 BINARY, INPUT_FIRST = (0, 1), (1, 0)
 
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+_MISH_SATURATION = 22.0  # From here on mish is x and its derivative 1, even in float64.
 
 pointwise(aten.sigmoid.default, integers_to_float=True)(f.sigmoid)
 
@@ -74,7 +75,7 @@ def _gelu_logit(x: Value) -> Value:
     return x * f.fma(x * x, _GELU_SCALE * _GELU_CUBIC, _GELU_SCALE)
 
 
-@pointwise(aten.gelu.default)
+@pointwise(aten.gelu.default, contiguous_on_npu=False)
 def gelu(x: Value, *, approximate: str) -> Value:
     return x / (1 + f.exp(-_gelu_logit(x))) if approximate == "tanh" else x * _normal_cdf(x)
 
@@ -83,9 +84,11 @@ def gelu(x: Value, *, approximate: str) -> Value:
 def gelu_backward(grad: Value, x: Value, *, approximate: str) -> Value:
     if approximate != "tanh":
         return grad * f.fma(x, f.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)), _normal_cdf(x))
-    gate = f.sigmoid(_gelu_logit(x))
+    # Both the sigmoid and its derivative come from its small tail, so that neither cancels.
+    tail = f.exp(-abs(_gelu_logit(x)))
+    share = 1 / (1 + tail)
     slope = f.fma(x * x, 3 * _GELU_SCALE * _GELU_CUBIC, _GELU_SCALE)
-    return grad * gate * f.fma(x * (1 - gate), slope, 1)
+    return grad * share * f.fma(x * tail * share, slope, f.where(x < 0, tail, 1))
 
 
 @pointwise(aten.softplus.default)
@@ -94,7 +97,7 @@ def softplus(x: Value, beta: Operand, limit: Operand) -> Value:
     return f.where(scaled > limit, x, f.log1p(f.exp(scaled)) / beta)
 
 
-@pointwise(aten.softplus_backward.default, operands=BINARY)
+@pointwise(aten.softplus_backward.default, operands=BINARY, contiguous_on_npu=False)
 def softplus_backward(grad: Value, x: Value, beta: Operand, limit: Operand) -> Value:
     scaled = x * beta
     grown = f.exp(scaled)
@@ -109,7 +112,7 @@ def elu(x: Value, alpha: Operand, scale: Operand, input_scale: Operand) -> Value
 @pointwise(aten.elu_backward.default, operands=(0, 5))
 def elu_backward(grad: Value, alpha: Operand, scale: Operand, input_scale: Operand, is_result: bool, x: Value) -> Value:
     depth = x + alpha * scale if is_result else f.exp(x * input_scale) * (alpha * scale)
-    return f.where(x <= 0, grad * input_scale * depth, grad * scale)
+    return f.where(x > 0, grad * scale, grad * input_scale * depth)
 
 
 @pointwise(aten.hardtanh.default, strides=strides_like)
@@ -139,19 +142,23 @@ def hardswish(x: Value) -> Value:
 
 @pointwise(aten.hardswish_backward.default, operands=BINARY)
 def hardswish_backward(grad: Value, x: Value) -> Value:
-    return f.where(x <= -3, 0, f.where(x < 3, grad * (x / 3 + 0.5), grad))
+    return f.where(x <= -3, 0, f.where(x >= 3, grad, grad * (x / 3 + 0.5)))
 
 
-def _mish_gate(x: Value) -> Value:
-    return f.tanh(f.log1p(f.exp(x)))
+def _mish_parts(x: Value) -> tuple[Value, Value]:
+    """With e = exp(x) and n = e (e + 2), tanh(softplus(x)) is n / (n + 2). This gives e and n."""
+    grown = f.exp(f.minimum(x, _MISH_SATURATION))
+    return grown, grown * (grown + 2)
 
 
 @pointwise(aten.mish.default)
 def mish(x: Value) -> Value:
-    return x * _mish_gate(x)
+    _, spread = _mish_parts(x)
+    return x * (spread / (spread + 2))
 
 
 @pointwise(aten.mish_backward.default, operands=BINARY)
 def mish_backward(grad: Value, x: Value) -> Value:
-    gate = _mish_gate(x)
-    return grad * f.fma(x * f.sigmoid(x), f.fma(-gate, gate, 1), gate)
+    grown, spread = _mish_parts(x)
+    slope = f.where(x > _MISH_SATURATION, 0, 4 * f.fma(grown, grown, grown) / (spread + 2))
+    return grad * (f.fma(x, slope, spread) / (spread + 2))

@@ -67,6 +67,11 @@ def promote_types(first: DType, second: DType) -> DType:
     return DTYPES[torch.promote_types(TORCH_DTYPES[first], TORCH_DTYPES[second])]
 
 
+def can_cast(source: DType, target: DType) -> bool:
+    """Whether a result may be stored in a target: its category (bool, integer, float) must not fall."""
+    return target.is_float or source is BOOL or (not source.is_float and target is not BOOL)
+
+
 def _is_packed(shape: Shape, strides: Shape, innermost_first: Iterable[int]) -> bool:
     expected = 1
     for axis in innermost_first:

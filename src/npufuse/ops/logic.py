@@ -8,9 +8,9 @@ import torch
 
 from npufuse import formula as f
 from npufuse.ir.expr import Array, Value, apply, broadcast
-from npufuse.ir.prims import BOOL, EVERY_DTYPE, F32, INTEGERS, NUMBERS
+from npufuse.ir.prims import BOOL, EVERY_DTYPE, F32, INTEGERS, NUMBERS, DType
 from npufuse.ir.trace import Trace
-from npufuse.ops.infer import Argument, require
+from npufuse.ops.infer import Argument, require, strides_like
 from npufuse.ops.pointwise import as_value, pointwise
 from npufuse.ops.registry import declare
 from npufuse.refusal import Refusal
@@ -74,6 +74,13 @@ def isnan(x: Value) -> Value:
 @pointwise(aten.isinf.default)
 def isinf(x: Value) -> Value:
     return abs(x).eq(math.inf)
+
+
+@pointwise(aten.nan_to_num.default, strides=strides_like)
+def nan_to_num(x: Value, nan: Value | None, high: Value | None, low: Value | None, *, dtype: DType) -> Value:
+    finite = f.where(x.eq(math.inf), dtype.largest if high is None else high, x)
+    finite = f.where(x.eq(-math.inf), -dtype.largest if low is None else low, finite)
+    return f.where(f.isnan(x), 0 if nan is None else nan, finite)
 
 
 @pointwise(aten.maximum.default, aten.clamp_min.default, aten.clamp_min.Tensor, operands=BINARY, dtypes=EVERY_DTYPE)

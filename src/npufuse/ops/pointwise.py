@@ -8,7 +8,16 @@ from npufuse.ir.expr import Array, Scalar, Value, broadcast, number
 from npufuse.ir.prims import BOOL, FLOATS, DType
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape
-from npufuse.ops.infer import Argument, Layout, default_float, pointwise_strides, promote, require, strides_like
+from npufuse.ops.infer import (
+    Argument,
+    Layout,
+    can_cast,
+    default_float,
+    pointwise_strides,
+    promote,
+    require,
+    strides_like,
+)
 from npufuse.ops.registry import Function, declare
 from npufuse.refusal import Refusal
 from npufuse.torch_private import OpOverload
@@ -22,6 +31,7 @@ def pointwise(
     unrounded: int | None = None,
     constants: Collection[float] = (),
     strides: Callable[..., Shape | None] | None = None,
+    contiguous_on_npu: bool = True,
 ) -> Callable[[Function], Function]:
     """Declares the decorated formula for `ops`.
 
@@ -34,6 +44,7 @@ def pointwise(
     unrounded: an operand that eager does not round when it has a single element.
     constants: values of a number that reach the formula as Python numbers.
     strides: gives the result's strides from the operands, if eager's kernel does not follow the usual rule.
+    contiguous_on_npu: torch_npu's kernel returns a contiguous result whatever its operands' layout, as nearly all do.
     """
 
     def register(formula: Function) -> Function:
@@ -62,7 +73,11 @@ def pointwise(
             layouts = [(mask.shape, mask.strides) for mask in masks] + [_layout(arg, dtype) for arg in inputs]
             shape = broadcast(*[shape for shape, _ in layouts])
             result_strides = strides(*inputs) if strides else pointwise_strides(shape, tuple(layouts))
-            return trace.result(value.expand(shape), BOOL if value.dtype is BOOL else dtype, result_strides)
+            if contiguous_on_npu and not trace.on_host:
+                result_strides = None
+            dtype = BOOL if value.dtype is BOOL else dtype
+            stored = trace.target.dtype if trace.target is not None and can_cast(dtype, trace.target.dtype) else dtype
+            return trace.result(value.to(dtype).expand(shape), stored, result_strides)
 
         is_aten = all(op.namespace == "aten" for op in ops)  # A custom op's own kernel may have side effects.
         traits = {"is_pointwise": True, "is_probed": is_aten, "takes_numbers": True}

@@ -66,6 +66,15 @@ def amin(trace: Trace, x: Array, dims: Dims = None, keepdim: bool = False) -> Ar
     return _extreme("reduce_min", trace, x, dims, keepdim)
 
 
+@declare(aten.logsumexp.default)
+def logsumexp(trace: Trace, x: Array, dims: Sequence[int], keepdim: bool) -> Array:
+    require(dims)
+    dtype, axes = shared_float([x]), reduced_axes(x, dims)
+    top = trace.reduce("reduce_max", x.widen(), axes)
+    shift = f.where(abs(top).eq(math.inf), 0, top)
+    return _result(trace, f.log(trace.sum(f.exp(x.widen() - shift), axes)) + shift, dtype, axes, keepdim)
+
+
 def _truth(prim: str, trace: Trace, x: Array, dims: Dims, keepdim: bool) -> Array:
     axes = reduced_axes(x, dims)
     found = trace.reduce(prim, x.to(BOOL).to(F32), axes)

@@ -1,0 +1,47 @@
+"""A backend that interprets kernels with torch ops. It tests formulas by the thousand, since it compiles nothing."""
+
+import ctypes
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from npufuse.backends.cpu.backend import CpuBackend
+from npufuse.backends.devices import Host
+from npufuse.capture import signature
+from npufuse.interpreter import TORCH_DTYPES, interpret
+from npufuse.ir.view import extent
+
+
+class _Program:
+    compiled = False
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def bind(self, geometry):
+        def tensor(address, operand, strides):
+            memory = (ctypes.c_char * (extent(geometry.sizes, strides) * operand.dtype.size)).from_address(address)
+            return torch.frombuffer(memory, dtype=TORCH_DTYPES[operand.dtype]).as_strided(geometry.sizes, strides)
+
+        def launch(addresses, scalars):
+            interpret(self.kernel, list(map(tensor, addresses, self.kernel.operands, geometry.strides)), scalars)
+            return 1
+
+        return launch
+
+
+class _Backend(CpuBackend):
+    def build(self, kernel):
+        return _Program(kernel)
+
+
+@contextmanager
+def interpreted():
+    host = Host(_Backend())
+    signature.signature_of.cache_clear()
+    try:
+        with mock.patch.object(signature, "device_for", lambda *_: host):
+            yield
+    finally:
+        signature.signature_of.cache_clear()
