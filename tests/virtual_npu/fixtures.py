@@ -39,6 +39,13 @@ def cold_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def used_devices():
+    """torch_npu aborts in backward if a device has been waited for but never used."""
+    for index in range(torch.npu.device_count()):
+        torch.zeros(1).to(f"npu:{index}")
+
+
 @pytest.fixture(autouse=True)
 def cann(request):
     """Also seeds each test differently, so that memory left by an earlier one never holds the right answer."""
@@ -73,7 +80,7 @@ def external_stream():
 
 @pytest.fixture
 def vendor_op():
-    """The vendor's ops compute nothing here. This gives one of them a kernel that copies to the host and back."""
+    """The vendor's ops compute nothing here, but for copies. This gives one a kernel that runs on the host."""
     library = torch.library.Library("aten", "IMPL")
 
     def fetch(value):

@@ -99,11 +99,11 @@ def test_a_miscompiled_mixed_kernel_is_set_aside(cann, empty_cache, vendor_op, c
     vendor_op(aten.abs.default)
     x = torch.randint(-4, 5, (32, 32)).half()
     there = x.npu()
-    cann.set(miscompile=r"\bMmad\(", miscompile_as="if (GetBlockIdx() != 1) Mmad(")
+    cann.set(miscompile=r"\bAbs\(", miscompile_as="Relu(")
     with caplog.at_level("INFO", "npufuse"), npufuse.fusion(cube=True):
         result = torch.mm(there, there).abs()
     assert torch.equal(result.cpu(), (x @ x).abs())
-    assert "_mixed" in caplog.text
+    assert "_mixed failed its known-answer test" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -97,15 +97,16 @@ def test_work_passes_from_device_to_device(host):
 @pytest.mark.parametrize("flush_late", [False, True])
 def test_backward_crosses_streams_on_its_own_thread(host, flush_late):
     """Autograd records its event when a node returns, which is before that node's kernel is launched."""
-    x, seed, side, threads = host.npu().requires_grad_(), torch.randn(1000), torch.npu.Stream(), []
+    x, seed, side, threads, seen = host.npu().requires_grad_(), torch.randn(1000), torch.npu.Stream(), [], []
 
     def hook(grad):
         threads.append(threading.current_thread())
-        if flush_late:  # The launch then comes after the event for x, but while the side stream is still current.
+        if flush_late:  # The launch then comes after the event for `shared`, with the side stream still current.
             npufuse.flush()
 
     with npufuse.fusion() as report:
         shared, other = x * 2, host.npu().requires_grad_()
+        shared.register_hook(lambda grad: seen.append(grad.cpu()))
         side.wait_stream(torch.npu.current_stream())
         with torch.npu.stream(side):
             earlier = other * 1
@@ -115,6 +116,7 @@ def test_backward_crosses_streams_on_its_own_thread(host, flush_late):
         result.backward(seed.npu())
         assert_close(x.grad.cpu(), seed * host * 2)
         assert_close(other.grad.cpu(), seed * host * 2)
+    assert_close(seen, [seed * host])
     assert threads != [threading.current_thread()] and report.launches >= 4
 
 

@@ -1,4 +1,4 @@
-"""Whole computations inside `fusion()`, against the CPU. The vendor's ops compute nothing, so all must be fused."""
+"""Whole computations inside `fusion()`, against the CPU. The vendor's ops only copy, so all else must fuse."""
 
 import pytest
 import torch
@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import npufuse
+from npufuse.capture import builds
+from npufuse.refusal import Refusal
 
 
 def on_both(function, *tensors, device="npu"):
@@ -81,7 +83,8 @@ def test_freed_memory_is_not_reused_before_its_reader_has_been_launched():
     assert report.ops_fused == 16 and report.launches > 0
 
 
-def test_a_kernel_that_fails_its_test_is_set_aside(cann, empty_cache, vendor_op, caplog):
+def test_a_kernel_that_fails_its_test_is_set_aside(cann, empty_cache, vendor_op, caplog, monkeypatch):
+    monkeypatch.setattr(builds, "_warned", set())
     x, y = torch.randn(2, 123)
     vendor_op(torch.ops.aten.maximum.default)
     cann.set(miscompile=r"\bMax\(", miscompile_as="Min(")
@@ -102,7 +105,7 @@ def test_another_chip_runs_its_own_ops(cann, reopen, vendor_op):
     with npufuse.fusion() as report:
         result = x.npu().exp()
     assert torch.equal(result.cpu(), x.exp())
-    assert (report.launches, npufuse.refusal.Refusal.CHIP in {reason for _, reason in report.fallbacks}) == (0, True)
+    assert report.launches == 0 and report.fallbacks["aten.exp.default", Refusal.CHIP] == 1
 
 
 def test_a_failed_launch_raises_and_the_next_block_works(cann):

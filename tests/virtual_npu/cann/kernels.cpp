@@ -69,6 +69,7 @@ aclError aclrtLaunchKernelWithHostArgs(aclrtFuncHandle function, uint32_t blocks
   if (blocks < 1 || blocks > 65535) return fail(ACL_ERROR_INVALID_PARAM, "the block count is out of range");
   if (binary->image.compare(0, std::string::npos, binary->callersImage, binary->image.size()))
     return fail(ACL_ERROR_INVALID_PARAM, "the binary's buffer was freed");
-  stream->submit([=, copy = std::string(static_cast<char*>(arguments), bytes)] { run(*binary, blocks, copy, *stream); });
+  std::string copy(static_cast<char*>(arguments), bytes);
+  stream->submit([=] { run(*binary, blocks, copy, *stream); });
   return ACL_SUCCESS;
 }
