@@ -1,7 +1,7 @@
 """Backends that hand out only kernels that have given the host's answers on their device."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch_npu import npu
@@ -14,9 +14,12 @@ from npufuse.backends.ascend.device.torch_npu_private import drained_stream, key
 from npufuse.backends.base import BuildError
 from npufuse.ir.kernel import Kernel
 
+K = TypeVar("K", Kernel, MixedKernel)
+P = TypeVar("P")
+
 
 class Examiner:
-    """Sets a thread up to build and test a kernel, apart from the user's work."""
+    """Builds and tests kernels on the calling thread, apart from the user's work."""
 
     def __init__(self, index: int) -> None:
         self._bench = known_answer.Bench(torch.device("npu", index), lambda: acl.wait_for(drained_stream(index)))
@@ -24,15 +27,16 @@ class Examiner:
         # shared pool, and few programs draw on the one of high priority.
         self._stream = key_of(npu.Stream(index, priority=-1))
 
-    @contextmanager
-    def testing(self, name: str) -> Iterator[known_answer.Bench]:
+    def admit(self, kernel: K, build: Callable[[K], P], check: Callable[[K, P, known_answer.Bench], None]) -> P:
         try:
             with selected(self._stream), acl.outside_graph_capture():
-                yield self._bench
+                program = build(kernel)
+                check(kernel, program, self._bench)
+                return program
         except BuildError:
             raise
         except RuntimeError as error:  # From ACL or from torch_npu.
-            raise BuildError(f"{name} could not be tested on {self._bench.device}: {error}") from error
+            raise BuildError(f"{kernel.name} could not be tested on {self._bench.device}: {error}") from error
 
 
 class CheckedBackend(AscendBackend):
@@ -41,10 +45,7 @@ class CheckedBackend(AscendBackend):
         self._examiner = examiner
 
     def build(self, kernel: Kernel) -> AscendProgram:
-        with self._examiner.testing(kernel.name) as bench:
-            program = super().build(kernel)
-            known_answer.check(kernel, program, bench)
-        return program
+        return self._examiner.admit(kernel, super().build, known_answer.check)
 
 
 class CheckedCube(CubeBackend):
@@ -53,7 +54,4 @@ class CheckedCube(CubeBackend):
         self._examiner = examiner
 
     def build(self, kernel: MixedKernel) -> MixedProgram:
-        with self._examiner.testing(kernel.name) as bench:
-            program = super().build(kernel)
-            known_answer.check_mixed(kernel, program, bench)
-        return program
+        return self._examiner.admit(kernel, super().build, known_answer.check_mixed)
