@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from npufuse.report import Report
+from npufuse.torch_private import hide_from_dynamo
 
 
 class _Runner:
@@ -44,6 +45,9 @@ class _Runner:
                 resume, value = steps.send, (yield yielded.pop())  # A local would keep the tensor alive.
             except BaseException as error:
                 resume, value = steps.throw, error
+
+
+hide_from_dynamo(_Runner.call, with_callees=False)
 
 
 def decorate(function: Callable[..., Any], block: AbstractContextManager[Report]) -> Any:

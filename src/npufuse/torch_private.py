@@ -99,8 +99,31 @@ def decompose(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
     return op._op_dk(_KEY.CompositeImplicitAutograd, *args, **kwargs)
 
 
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+def with_numbers_as_tensors(op: Any, args: tuple) -> tuple | None:
+    """A mode is handed a number for each tensor that wraps one, but most ops will not take that number back.
+
+    This returns arguments that such an op does take, or None if these need no change.
+    """
+    if not isinstance(op, OpOverload) or _C._should_allow_numbers_as_tensors(name_of(op)):
+        return None
+    dtypes = [p.type == "Tensor" and _NUMBER_DTYPES.get(type(a)) for p, a in zip(parameters_of(op), args, strict=False)]
+    rewrapped = (torch.tensor(arg, dtype=dtype) if dtype else arg for arg, dtype in zip(args, dtypes, strict=True))
+    return tuple(rewrapped) if any(dtypes) else None
+
+
 def in_backward() -> bool:
     return _C._current_graph_task_id() != -1
+
+
+def has_memory(storage: torch.UntypedStorage) -> bool:
+    """False for that of a zero tensor, which forward-mode autograd makes."""
+    try:
+        return bool(address_of(storage))
+    except RuntimeError:
+        return False
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -207,12 +230,13 @@ def _put_back(modes: list[Any]) -> None:
         push_mode(mode)
 
 
-def hide_from_dynamo(*functions: Any) -> None:
-    """Dynamo then compiles neither these functions nor any that they call."""
+def hide_from_dynamo(*functions: Any, with_callees: bool = True) -> None:
+    """Dynamo then does not compile these functions."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
+    strategy = frames._FrameExecStrategy(skip, skip if with_callees else frames._FrameAction.DEFAULT)
     for function in functions:
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        frames.set_code_exec_strategy(function.__code__, strategy)
         function._torchdynamo_disable = True  # Nor does it trace through them from a caller.
 
 

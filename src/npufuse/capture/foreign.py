@@ -24,7 +24,7 @@ _escaped: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
 def is_private(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
-    if storage in _escaped or storage.is_shared():
+    if storage in _escaped or (tensor.is_cpu and storage.is_shared()):  # Torch calls all device memory shared.
         return False
     if storage.resizable() or storage in _trusted:
         return True

@@ -159,6 +159,7 @@ _TABLE: list[tuple[Rule, str, str]] = [
     *((partial(_flushes, Flush.OPAQUE), *row) for row in private.MODE_SWITCHES),
     *((_setting, *row) for row in private.NUMERIC_SETTINGS),
     (_setting, "torch:", "set_flush_denormal"),
+    (_setting, "torch.backends:ContextProp", "__set__"),
     (_hands_over, "threading:Thread", "start"),
     (_hands_over, "threading:Condition", "__enter__ notify"),  # Queues, events, futures, semaphores and barriers.
     (_hands_over, "concurrent.futures.thread:ThreadPoolExecutor", "submit"),

@@ -28,14 +28,18 @@ class FusionMode(private.LightMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         run, block = _routes.get(id(func)), self.block
-        if block is None:
-            return func(*args, **(kwargs or {}))
-        if run is None or mode_count():
-            result = _dispatch_slowly(block, func, args, kwargs or {})
-        else:
-            result = run(block, args, kwargs or {})
-        self.has_dispatched = True
-        return result
+        try:
+            if block is None:
+                return func(*args, **(kwargs or {}))
+            if run is None or mode_count():
+                return _dispatch_slowly(block, func, args, kwargs or {})
+            return run(block, args, kwargs or {})
+        except RuntimeError:
+            if not (rewrapped := private.with_numbers_as_tensors(func, args)):
+                raise
+        finally:
+            self.has_dispatched = True
+        return self.__torch_dispatch__(func, types, rewrapped, kwargs)
 
 
 def _dispatch_slowly(block: Block, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -26,7 +26,8 @@ class Guard:
     def __init__(self, original: Function, rule: Rule, replaced: object, path: str) -> None:
         self._guarded, self._replaced, self._path = rule(original), replaced, path
         hide_from_dynamo(self._guarded)
-        functools.update_wrapper(self, original, updated=())
+        for wrapper in (self, self._guarded):
+            functools.update_wrapper(wrapper, original, updated=())
 
     def __get__(self, instance: object, _owner: object = None) -> Any:
         return self if instance is None else MethodType(self._guarded, instance)

@@ -1,0 +1,184 @@
+"""Memory that others can see never stays pending, yet loaded weights and resumed optimizers fuse."""
+
+import contextlib
+import ctypes
+import io
+
+import numpy as np
+import pytest
+import torch
+from hazards.harness import SIZE, as_eager, block, pending, sample
+from torch import nn
+
+from npufuse import Refusal
+from npufuse.capture.foreign import MAX_SNAPSHOT_BYTES
+
+
+def reloaded(thing):
+    file = io.BytesIO()
+    torch.save(thing, file)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def lent(wrap, size):
+    array = np.ones(size, np.float32)
+    return wrap(array), array
+
+
+def shown(tensor):
+    return tensor, tensor.detach().numpy()
+
+
+def behind(pointer, tensor):
+    return tensor, np.ctypeslib.as_array((ctypes.c_float * len(tensor)).from_address(pointer))
+
+
+def shared(size):
+    tensor = torch.ones(size).share_memory_()
+    return behind(torch._C.TensorBase.data_ptr(tensor), tensor)  # As another process would see it, past the guards.
+
+
+def sliced(size):
+    whole = torch.ones(size)
+    part = torch.empty(0).set_(whole.untyped_storage()[:])
+    return whole, part.numpy()
+
+
+ALWAYS_KNOWN = {
+    "from_numpy": lambda size: lent(torch.from_numpy, size),
+    "as_tensor": lambda size: lent(torch.as_tensor, size),
+    "frombuffer": lambda size: lent(lambda array: torch.frombuffer(array, dtype=torch.float32), size),
+    "from_dlpack": lambda size: lent(torch.from_dlpack, size),
+    "parameter from_numpy": lambda size: lent(lambda array: nn.Parameter(torch.from_numpy(array)), size),
+    "numpy": lambda size: shown(torch.ones(size)),
+    "numpy of a parameter": lambda size: shown(nn.Parameter(torch.ones(size))),
+    "numpy of a loaded tensor": lambda size: shown(reloaded(torch.ones(size))),
+    "shared": shared,
+}
+KNOWN_IN_A_BLOCK = {
+    "numpy of a loaded parameter": lambda size: shown(nn.Parameter(reloaded(torch.ones(size)))),
+    "data_ptr": lambda size: behind((tensor := torch.ones(size)).data_ptr(), tensor),
+    "storage's data_ptr": lambda size: behind((tensor := torch.ones(size)).untyped_storage().data_ptr(), tensor),
+    "typed storage's data_ptr": lambda size: behind((tensor := torch.ones(size)).storage().data_ptr(), tensor),
+    "dlpack": lambda size: (tensor := torch.ones(size), np.from_dlpack(tensor)),
+    "storage's slice": sliced,
+}
+SIZES = pytest.mark.parametrize("size", [SIZE, MAX_SNAPSHOT_BYTES])
+
+
+@torch.no_grad()
+def assert_both_sides_agree(tensor, array):
+    for alias in (lambda: tensor, lambda: tensor.data, lambda: tensor[:]):
+        array[:] = 3
+        result = alias() * 2 + 1
+        array[:] = 4
+        alias().mul_(2).add_(1)
+        assert array[0] == array[-1] == 9
+        assert result[0] == result[-1] == 7
+
+
+@SIZES
+@pytest.mark.parametrize("make", ALWAYS_KNOWN.values(), ids=ALWAYS_KNOWN)
+def test_memory_shared_before_the_block(make, size):
+    tensor, array = make(size)
+    with block() as report:
+        assert_both_sides_agree(tensor, array)
+    assert report.launches
+    assert report.fallbacks["aten.mul_.Tensor", Refusal.SHARED_MEMORY] == 3
+
+
+@SIZES
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+@pytest.mark.parametrize("make", (ALWAYS_KNOWN | KNOWN_IN_A_BLOCK).values(), ids=ALWAYS_KNOWN | KNOWN_IN_A_BLOCK)
+def test_memory_shared_inside_the_block(make, size):
+    with block() as report:
+        assert_both_sides_agree(*make(size))
+    assert report.launches
+
+
+def test_array_of_a_loaded_weight_is_remembered_in_later_blocks():
+    weight = nn.Parameter(reloaded(torch.ones(SIZE)))
+    with block():
+        assert launches_of_update(weight) == 1
+        array = weight.detach().numpy()
+        assert_both_sides_agree(weight, array)
+    with block():
+        assert_both_sides_agree(weight, array)
+
+
+def test_array_made_between_blocks_ends_the_trust():
+    weight = nn.Parameter(torch.ones(SIZE))
+    weight.detach().numpy()
+    assert launches_of_update(weight) == 1
+    array = weight.detach().numpy()
+    with block():
+        assert_both_sides_agree(weight, array)
+
+
+@as_eager
+def test_array_made_while_its_memory_is_still_to_be_read():
+    x = sample()
+    result = x * 2 + 1
+    x.numpy()[:] = 0
+    return result
+
+
+def launches_of_update(weight, alias=lambda weight: weight):
+    expected = alias(weight).detach().clone().mul_(0.5).add_(1).div_(3)
+    with torch.no_grad(), block() as report:
+        alias(weight).mul_(0.5).add_(1).div_(3)
+    torch.testing.assert_close(alias(weight), expected, rtol=0, atol=0)
+    return 0 if report.ops_eager else report.launches
+
+
+def load(path, how, state):
+    if how == "safetensors":
+        safetensors = pytest.importorskip("safetensors.torch")
+        safetensors.save_file(state, path)
+        return safetensors.load_file(path)
+    torch.save(state, path)
+    return torch.load(path, mmap=how == "mmap")
+
+
+ALIASES = {"itself": lambda w: w, "data": lambda w: w.data, "detach": lambda w: w.detach(), "view": lambda w: w[2:]}
+
+
+@pytest.mark.parametrize("alias", ALIASES.values(), ids=ALIASES)
+@pytest.mark.parametrize("how", ["read", "mmap", "safetensors"])
+@pytest.mark.parametrize("where", [contextlib.nullcontext, block], ids=["outside", "inside"])
+def test_update_of_a_loaded_weight_is_one_launch(tmp_path, where, how, alias):
+    model = nn.Linear(8, 12)
+    with where():
+        state = load(tmp_path / "weights", how, model.state_dict())
+        model.load_state_dict(state, assign=True)
+        assert not model.weight.untyped_storage().resizable()
+        assert launches_of_update(model.weight, alias) == 1
+
+
+@pytest.mark.parametrize("how", ["read", "mmap", "safetensors"])
+def test_loaded_tensor_that_is_no_parameter_fuses(tmp_path, how):
+    assert launches_of_update(load(tmp_path / "weights", how, {"x": sample()})["x"]) == 1
+
+
+def test_weight_fuses_again_once_its_array_is_gone():
+    weight = nn.Parameter(sample())
+    with block():
+        np.histogram(weight.detach().numpy())
+        assert launches_of_update(weight, lambda w: w.data) == 1
+
+
+def test_pointer_stops_fusion_until_the_outermost_block_ends():
+    x = sample()
+    with block():
+        with block():
+            x.data_ptr()
+        assert launches_of_update(x) == 0
+    assert launches_of_update(x) == 1
+
+
+@as_eager
+def test_lazy_clone_keeps_its_value():
+    x = pending()
+    twin = torch._lazy_clone(x)
+    x.mul_(2).add_(1)
+    return x, twin

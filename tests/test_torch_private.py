@@ -1,0 +1,194 @@
+"""What each private name of torch is relied on to do."""
+
+import io
+import pkgutil
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from npufuse import torch_private as private
+from npufuse.capture import guards
+from npufuse.torch_private import Origin
+
+aten = torch.ops.aten
+
+# Torch 2.9 has none of these.
+NEWER_NAMES = {"const_data_ptr", "_swap_data_ptr_", "_resize_with_addr_"}
+
+
+class Log(private.LightMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.ops.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+def test_every_guarded_name_exists():
+    missing = {
+        name
+        for _, path, names in guards._TABLE
+        for name in names.split()
+        if not hasattr(pkgutil.resolve_name(path), name)
+    }
+    assert missing <= (NEWER_NAMES if torch.__version__ < "2.13" else set())
+
+
+def test_no_other_module_uses_a_private_name():
+    package = Path(private.__file__).parent
+    pattern = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import _")
+    sources = [path for path in package.rglob("*.py") if not path.name.endswith("_private.py")]
+    assert [path.name for path in sources if pattern.search(path.read_text())] == []
+
+
+def test_schema():
+    assert isinstance(aten.add.out, private.OpOverload)
+    assert isinstance(aten.add, private.OpOverloadPacket)
+    assert private.name_of(aten.add_.Tensor) == "add_"
+    assert private.parameters_of(aten.add.out)[1:] == (
+        ("other", "Tensor", None, False, False, False, False),
+        ("alpha", "number", 1, True, True, False, False),
+        ("out", "Tensor", None, False, True, True, True),
+    )
+
+
+def test_kernels():
+    x = torch.ones(2, 3)
+    assert torch.equal(private.kernel_of(aten.neg.default)(x), -x)
+    assert private.has_kernel(aten.neg.default, private.dispatch_key_of(x.device))
+    assert private.has_kernel(aten.square.default, "CompositeImplicitAutograd")
+    assert not private.has_kernel(aten.neg.default, "CompositeImplicitAutograd")
+    with torch.inference_mode(), Log() as log:
+        private.decompose(aten.square.default, (x,), {})
+    assert log.ops == [aten.pow.Tensor_Scalar]
+
+
+def test_numbers_as_tensors():
+    number, shape = private.with_numbers_as_tensors(aten.view.default, (0.1, [1]))
+    assert (number.item(), shape) == (0.1, [1])
+    assert private.with_numbers_as_tensors(aten.view.default, (number, [1])) is None
+    assert private.with_numbers_as_tensors(aten.mul.Tensor, (number, 2)) is None
+
+
+def test_mode_stack():
+    class Other(private.DispatchMode):
+        __torch_dispatch__ = Log.__torch_dispatch__
+        ops = []  # noqa: RUF012
+
+    light = Log()
+    private.push_mode(light)
+    with Other() as other:
+        with private.lifted_modes():
+            torch.ones(1)
+        assert (private.mode_count(), light.ops, len(other.ops)) == (2, [], 1)
+        torch.ones(1)
+        private.remove_mode(light)
+        torch.ones(1)
+        assert (private.mode_count(), len(light.ops), len(other.ops)) == (1, 1, 3)
+    private.push_mode(light)
+    assert private.pop_mode(None) is light
+
+
+def test_plain_kernels_hide_everything_above_the_device():
+    x = torch.ones(2, 2, requires_grad=True)
+    with Log() as log, torch.autocast("cpu"), torch.device("meta"), private.plain_kernels():
+        product, made = torch.mm(x, x), torch.ones(1)
+    assert (log.ops, product.dtype, product.requires_grad, made.is_cpu) == ([], torch.float32, False, True)
+
+
+def test_functions_unseen():
+    with torch.device("meta"), private.functions_unseen():
+        assert torch.ones(1).is_cpu
+
+
+def test_keys_that_a_handler_turns_back_on():
+    x, z, seen = torch.ones(2), torch.tensor([1j]), []
+
+    class Probe(private.LightMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            x.add_(1)
+            seen.append(x._version)
+            with private.tracking_views_and_versions():
+                x.add_(1)
+            private.resolve_lazy_signs()
+            seen.extend([x._version, (z.conj() * 1).item()])
+            return func(*args, **kwargs)
+
+    with Probe():
+        torch.ones(1)
+    private.bump_versions([x])
+    assert (seen, x._version) == ([0, 1, -1j], 2)
+
+
+def test_allocation_is_not_dispatched():
+    with Log() as log:
+        x = private.empty_strided_cpu((2, 3), (1, 2), torch.int16)
+    assert (log.ops, x.stride(), x.dtype, x.untyped_storage().resizable()) == ([], (1, 2), torch.int16, True)
+
+
+def test_storages_and_their_users():
+    x = torch.ones(4)
+    storage, view = private.storage_of(x), x[1:]
+    assert storage is private.storage_of(view)
+    assert private.address_of(storage) == x.data_ptr()
+    assert (private.base_of(view) is x, private.base_of(x)) == (True, None)
+    array = x.numpy()[1:]
+    assert private.tensors_using(storage) == 3
+    del array, view
+    assert (private.tensors_using(storage), private.is_used_by_tensors(storage)) == (1, True)
+    del x
+    assert not private.is_used_by_tensors(storage)
+
+
+def test_origins(tmp_path):
+    torch.save(x := torch.ones(4), tmp_path / "x")
+    tensors = {
+        Origin.ALLOCATED: [torch.ones(4), x.numpy().base],
+        Origin.LOADED: [torch.load(tmp_path / "x"), torch.load(tmp_path / "x", mmap=True)],
+        Origin.BORROWED: [
+            torch.from_numpy(np.ones(4)),
+            torch.frombuffer(io.BytesIO(b"1234").getbuffer(), dtype=torch.uint8),
+            torch.from_dlpack(x),
+            torch.empty(0).set_(x.untyped_storage()[4:]),
+        ],
+    }
+    for origin, examples in tensors.items():
+        assert [private.origin_of(private.storage_of(each)) for each in examples] == [origin] * len(examples)
+
+
+def test_in_backward():
+    x, seen = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: seen.append(private.in_backward()))
+    x.sum().backward()
+    assert (seen, private.in_backward()) == ([True], False)
+
+
+def test_profiler():
+    with torch.autograd.profiler.profile() as profile, private.profiler_range("our kernel"):
+        assert private.is_profiling()
+    assert not private.is_profiling()
+    assert "our kernel" in [event.name for event in profile.function_events]
+
+
+def test_trees():
+    x = torch.ones(1)
+    assert private.flatten({"a": (1, [2])})[0] == [1, 2]
+    assert private.map_tensors(torch.numel, {"a": [x, "x"]}) == {"a": [1, "x"]}
+
+
+@pytest.mark.parametrize("with_callees", [True, False])
+def test_hidden_from_dynamo(with_callees):
+    names = {"torch": torch}
+    exec("def inner(x): return x.cos()\ndef hidden(x): return inner(x.sin())", names)
+    private.hide_from_dynamo(names["hidden"], with_callees=with_callees)
+    sources = []
+    torch.compile(lambda x: names["hidden"](x), backend=lambda graph, _: sources.append(graph.code) or graph)(
+        torch.ones(1)
+    )
+    torch.compiler.reset()
+    assert [("sin" in source, "cos" in source) for source in sources] == ([] if with_callees else [(False, True)])
