@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from functools import partial
 
+import numpy
 import torch
 from ops.trial import Trial, is_plain
 from torch.testing._internal import common_methods_invocations as databases
@@ -42,6 +43,14 @@ def _with_gaps(tensor, backend):
     return padded[..., :-1].copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
 
 
+def _samples(op, dtype, with_grad, limit):
+    """Numbered samples. They are seeded once, since OpInfo's own seeding of each costs more than running it."""
+    for seed in (torch.default_generator.manual_seed, random.seed, numpy.random.seed):
+        seed(0)
+    samples = list(enumerate(op.sample_inputs("cpu", dtype, requires_grad=with_grad, set_seed=False)))
+    return random.Random(f"{op.full_name} {dtype}").sample(samples, min(limit, len(samples))) if limit else samples
+
+
 class Sweep:
     def __init__(self, backend):
         self.backend, self.counts, self.mismatches = backend, Counter(), []
@@ -51,7 +60,7 @@ class Sweep:
         if dtype not in op.supported_dtypes("cpu"):
             return
         with_grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and dtype.is_floating_point
-        for index, sample in self._choose(op.sample_inputs("cpu", dtype, requires_grad=with_grad), op, dtype, limit):
+        for index, sample in _samples(op, dtype, with_grad, limit):
             self.counts["samples"] += 1
             check = partial(self._check, op, f"{dtype} sample {index}")
             given = (sample.input, *sample.args), sample.kwargs
@@ -72,11 +81,6 @@ class Sweep:
             sample, function = error.sample_input, op.method_variant if op in FOREACH else op.op
             self._check(op, f"error input {index}", "as given", function, ((sample.input, *sample.args), sample.kwargs))
 
-    @staticmethod
-    def _choose(samples, op, dtype, limit):
-        samples = list(enumerate(samples))
-        return random.Random(f"{op.full_name} {dtype}").sample(samples, min(limit or len(samples), len(samples)))
-
     def _check(self, op, sample, variant, function, arguments, with_grad=False):
         trial = Trial(function, arguments, with_grad)
         self.counts.update({"calls": 1, "calls that raise": "error" in trial.expected})
@@ -88,7 +92,7 @@ class Sweep:
         else:
             own_ops = max(report.ops_fused + report.gemms - trial.inputs.count, 0)
             self.counts.update({"ops fused": own_ops, "launches": report.launches, "compiles": report.compiles})
-            self.counts["calls judged op by op"] += trial.was_refereed
+            self.counts.update(f"calls of {op.full_name} {rule}" for rule in trial.rules)
         return trial.expected
 
 

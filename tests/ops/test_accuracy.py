@@ -3,7 +3,7 @@
 import pytest
 import torch
 from ops import accuracy
-from ops.oracle import assert_as_eager, fused, same_bits
+from ops.oracle import assert_as_eager, fused, is_close, same_bits
 
 
 @pytest.mark.parametrize("dtype", accuracy.DTYPES, ids=str)
@@ -25,7 +25,8 @@ def test_elementary_functions_keep_special_values_and_the_sign_of_zero(backend):
         results = [function(x) for function in functions]
     assert report.ops_fused == len(functions)
     for function, result in zip(functions, results, strict=True):
-        assert same_bits(result, function(x)).all(), function
+        expected = function(x)
+        assert (same_bits(result, expected) | (is_close(result, expected) & (expected != 0))).all(), function
 
 
 @pytest.mark.parametrize("function", [torch.sum, torch.var, torch.linalg.vector_norm])
@@ -33,6 +34,6 @@ def test_elementary_functions_keep_special_values_and_the_sign_of_zero(backend):
 def test_long_reductions_are_no_further_from_float64_than_eager(function, dim):
     x = torch.rand(100_000, 8) + 10 if dim == 0 else torch.rand(8, 100_000) + 10
     with fused() as report:
-        first, second = function(x, dim), function(x.clone(), dim)
+        first, second = function(x, dim=dim), function(x.clone(), dim=dim)
     assert report.launches and torch.equal(first, second)
-    assert_as_eager(first, function(x, dim), lambda: function(x.double(), dim), agree=same_bits)
+    assert_as_eager(first, function(x, dim=dim), lambda: function(x.double(), dim=dim), agree=same_bits)

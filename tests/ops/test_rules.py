@@ -85,7 +85,7 @@ STRIDE_RULES = [
     *(aten.addcmul.default, aten.threshold_backward.default, aten.floor_divide.default, aten.pow.Scalar),
     *(aten.pow.Tensor_Scalar, aten.hardtanh.default, aten.clamp.Tensor, aten.masked_fill.Scalar, aten.clone.default),
     *(aten._to_copy.default, aten.zeros_like.default, aten.cat.default, aten.stack.default, aten.sum.dim_IntList),
-    *(aten.constant_pad_nd.default, aten._softmax.default),
+    *(aten.constant_pad_nd.default, aten._softmax.default, aten.lerp.Scalar, aten.clamp_min.default),
 ]
 
 

@@ -2,9 +2,10 @@
 
 import re
 import warnings
+from contextlib import nullcontext
 
 import torch
-from ops.oracle import FurtherThanEager, assert_as_eager, fused, leaves, widened
+from ops.oracle import FurtherThanEager, assert_as_eager, fused, layout, leaves, widened
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -52,10 +53,10 @@ def _upstream(outputs):
     return [(torch.randint(-16, 17, y.shape, generator=generator) / 8).to(y.dtype) for y in outputs]
 
 
-def _outcome(function, inputs, with_grad):
+def _outcome(function, inputs, with_grad, backward_mode):
     """What a caller can see: the results or the error, the arguments afterwards, and the gradients."""
     (args, kwargs), tensors = inputs.copy(with_grad)
-    outcome = {"arguments": tensors}
+    outcome, shapes = {"arguments": tensors}, [x.shape for x in tensors]
     torch.default_generator.manual_seed(0)
     try:
         outcome["results"] = results = function(*args, **kwargs)
@@ -64,9 +65,12 @@ def _outcome(function, inputs, with_grad):
         outcome["versions"] = [x._version for x in tensors]
         outputs = [y for y in outputs if y.requires_grad and y.layout is torch.strided]
         if outputs and (sources := [x for x in tensors if x.requires_grad]):
-            outcome["gradients"] = torch.autograd.grad(outputs, sources, _upstream(outputs), allow_unused=True)
+            with backward_mode():
+                outcome["gradients"] = torch.autograd.grad(outputs, sources, _upstream(outputs), allow_unused=True)
     except Exception as error:
         outcome["error"] = type(error).__name__, re.split(r"\n|0x", str(error))[0]
+        # An `out` that was resized before the error holds uninitialised memory.
+        outcome["arguments"] = [x if x.shape == shape else x.shape for x, shape in zip(tensors, shapes, strict=True)]
     return outcome
 
 
@@ -95,39 +99,52 @@ class _Referee(TorchDispatchMode):
         return ours[0]
 
 
-class Trial:
-    was_refereed = False
+class _IdleMode(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **kwargs or {})
 
+
+class Trial:
     def __init__(self, function, arguments, with_grad=False):
         """`arguments` is a pair of the positional and the keyword ones."""
         self.function, self.inputs, self.with_grad = function, Inputs(arguments), with_grad
         self.expected = self._run(self.inputs)
+        self.rules = []  # Those that `check` needed, beyond comparing with plain eager and float64.
 
-    def _run(self, inputs):
+    def _run(self, inputs, backward_mode=nullcontext):
         with warnings.catch_warnings(action="ignore"):
-            return _outcome(self.function, inputs, self.with_grad)
+            return _outcome(self.function, inputs, self.with_grad, backward_mode)
 
-    def check(self, backend, **comparison):
+    def check(self, backend, values=True):
         """Returns the report."""
         with fused(backend) as report:
             actual = self._run(self.inputs)
-        ours, theirs = actual.get("error"), self.expected.get("error")
-        assert ours == theirs, f"the error is {ours}, but eager's is {theirs}"
         assert Refusal.BUILD_FAILED not in {reason for _, reason in report.fallbacks}, report
+        expected = self.expected
+        if _described(actual) != _described(expected) and self.with_grad:
+            # Some of PyTorch's gradient formulas take another path, with other strides or checks, under any mode.
+            expected = self._run(self.inputs, _IdleMode)
+            self.rules.append("compared with a backward under an idle mode")
         try:
-            self._compare(actual, self.expected, **comparison)
+            self._compare(actual, expected, values=values)
         except FurtherThanEager:
             with _Referee(backend):
                 refereed = self._run(self.inputs)
             if "error" in refereed:
                 raise
-            self._compare(actual, refereed, **comparison, excuse=None)
-            self.was_refereed = True
+            self._compare(actual, refereed, excuse=None)
+            self.rules.append("judged op by op")
         return report
 
     def _compare(self, actual, expected, **comparison):
+        ours, theirs = actual.get("error"), expected.get("error")
+        assert ours == theirs, f"the error is {ours}, but eager's is {theirs}"
         for part in expected:
             assert_as_eager(actual[part], expected[part], lambda part=part: self._in_float64()[part], **comparison)
 
     def _in_float64(self):
         return self._run(Inputs(widened(self.inputs.arguments)))
+
+
+def _described(outcome):
+    return outcome.get("error"), [layout(each) for each in outcome.get("gradients", ()) if each is not None]

@@ -105,7 +105,7 @@ def power(base: Value, exponent: Operand) -> Value:
     return f.power(base, exponent)
 
 
-@pointwise(aten.pow.Tensor_Scalar, operands=BINARY, dtypes=NUMBERS, constants=frozenset(_POWERS))
+@pointwise(aten.pow.Tensor_Scalar, operands=BINARY, dtypes=NUMBERS, constants=frozenset(_POWERS), wraps_numbers=False)
 def constant_power(base: Value, exponent: Operand, *, dtype: DType) -> Value:
     # In float16 alone eager takes no square root, which shows at -0.0 and -inf.
     if isinstance(exponent, Value) or (dtype is F16 and abs(exponent) == 0.5):
@@ -113,7 +113,7 @@ def constant_power(base: Value, exponent: Operand, *, dtype: DType) -> Value:
     return _POWERS[exponent](base)
 
 
-@pointwise(aten.lerp.Scalar, aten.lerp.Tensor, operands=TERNARY, unrounded=2)
+@pointwise(aten.lerp.Scalar, aten.lerp.Tensor, operands=TERNARY, unrounded=2, wraps_numbers=False)
 def lerp(start: Value, end: Value, weight: Value) -> Value:
     """Measures from the nearer end, so that weights of 0 and 1 are exact."""
     is_near = abs(weight) < 0.5

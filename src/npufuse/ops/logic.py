@@ -83,17 +83,19 @@ def nan_to_num(x: Value, nan: Value | None, high: Value | None, low: Value | Non
     return f.where(f.isnan(x), 0 if nan is None else nan, finite)
 
 
-@pointwise(aten.maximum.default, aten.clamp_min.default, aten.clamp_min.Tensor, operands=BINARY, dtypes=EVERY_DTYPE)
+@pointwise(aten.clamp_min.default, operands=BINARY, dtypes=EVERY_DTYPE, wraps_numbers=False)
+@pointwise(aten.maximum.default, aten.clamp_min.Tensor, operands=BINARY, dtypes=EVERY_DTYPE)
 def maximum(a: Value, b: Value) -> Value:
     return f.maximum(a, b)
 
 
-@pointwise(aten.minimum.default, aten.clamp_max.default, aten.clamp_max.Tensor, operands=BINARY, dtypes=EVERY_DTYPE)
+@pointwise(aten.clamp_max.default, operands=BINARY, dtypes=EVERY_DTYPE, wraps_numbers=False)
+@pointwise(aten.minimum.default, aten.clamp_max.Tensor, operands=BINARY, dtypes=EVERY_DTYPE)
 def minimum(a: Value, b: Value) -> Value:
     return f.minimum(a, b)
 
 
-@pointwise(aten.clamp.default, aten.clamp.Tensor, operands=(0, 1, 2), dtypes=NUMBERS)
+@pointwise(aten.clamp.default, aten.clamp.Tensor, operands=(0, 1, 2), dtypes=NUMBERS, wraps_numbers=False)
 def clamp(x: Value, low: Value | None, high: Value | None) -> Value:
     x = x if low is None else f.maximum(x, low)
     return x if high is None else f.minimum(x, high)

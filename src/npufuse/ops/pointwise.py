@@ -31,6 +31,7 @@ def pointwise(
     unrounded: int | None = None,
     constants: Collection[float] = (),
     strides: Callable[..., Shape | None] | None = None,
+    wraps_numbers: bool = True,
     contiguous_on_npu: bool = True,
 ) -> Callable[[Function], Function]:
     """Declares the decorated formula for `ops`.
@@ -44,6 +45,7 @@ def pointwise(
     unrounded: an operand that eager does not round when it has a single element.
     constants: values of a number that reach the formula as Python numbers.
     strides: gives the result's strides from the operands, if eager's kernel does not follow the usual rule.
+    wraps_numbers: eager turns a number among the operands into a 0-dim tensor, which has a say in the strides.
     contiguous_on_npu: torch_npu's kernel returns a contiguous result whatever its operands' layout, as nearly all do.
     """
 
@@ -69,7 +71,7 @@ def pointwise(
             value = formula(*values, **keywords, **({"dtype": rounding} if takes_dtype else {}))
 
             masks = [arg for position, arg in enumerate(args) if isinstance(arg, Array) and position not in given]
-            inputs = [args[position] for position in given]
+            inputs = [args[position] for position in given if wraps_numbers or isinstance(args[position], Array)]
             layouts = [(mask.shape, mask.strides) for mask in masks] + [_layout(arg, dtype) for arg in inputs]
             shape = broadcast(*[shape for shape, _ in layouts])
             result_strides = strides(*inputs) if strides else pointwise_strides(shape, tuple(layouts))

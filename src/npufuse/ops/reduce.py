@@ -23,7 +23,7 @@ def reduced_axes(x: Array, dims: Dims) -> list[int]:
     """None and an empty list both mean every axis."""
     dims = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
     axes = [wrap_axis(dim, len(x.shape)) for dim in dims]
-    require(len(set(axes)) == len(axes))
+    require(len(set(axes)) == len(axes) and len(x.shape) <= 64)  # Eager keeps the axes in a 64-bit mask.
     return axes if x.shape else []
 
 
