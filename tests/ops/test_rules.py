@@ -104,3 +104,18 @@ def test_result_dtypes_and_strides(shape, dtypes, layouts, seed):
         ours = list(map(described, batch))
     assert ours == list(map(described, batch))
     assert report.ops_fused
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_an_operand_of_another_dtype_is_rounded_where_eager_rounds_it(dtype):
+    """Eager's mul and div keep every digit of a second operand that has one element."""
+    x, pairs = (torch.randn(128) * 300).to(dtype), []
+    for other in (torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        y = torch.full((128,), 2051.1, dtype=torch.float64).to(other)
+        pairs += [pair for each in (y, y[0], y[:1], y[0].expand(128)) for pair in [(x, each), (each, x)]]
+    pairs += [(x, 2051.1), (x, 2051), (x[0], 2051.1)]
+    functions = (torch.add, torch.sub, torch.mul, torch.div, torch.floor_divide, torch.remainder, torch.ge)
+    with interpreted(), fused() as report:
+        results = {(function, at): function(*pair) for function in functions for at, pair in enumerate(pairs)}
+    assert not report.fallbacks
+    assert not [key for key, result in results.items() if not torch.equal(result, key[0](*pairs[key[1]]))]

@@ -124,13 +124,17 @@ def stack(trace: Trace, parts: Sequence[Array], axis: int) -> Array:
     require(len({part.shape for part in parts}) == 1)
     shape = parts[0].shape
     axis = wrap_axis(axis, len(shape) + 1)
-    if axis < len(shape):
-        # Eager concatenates along the existing axis and then splits it.
-        joined = cat(trace, parts, axis)
-        stride = joined.strides[axis]
-        split = _with(shape, axis, len(parts), shape[axis]), _with(joined.strides, axis, stride * shape[axis], stride)
-        return Array(joined.view._replace(shape=split[0], strides=split[1]))
-    return cat(trace, [part.reshape((*shape, 1)) for part in parts], axis)
+    if axis == len(shape):
+        views = [part.view._replace(shape=(*shape, 1), strides=(*part.strides, 1)) for part in parts]
+        return cat(trace, list(map(Array, views)), axis)
+    # Eager concatenates along the existing axis and splits it with a view, which restrides the axes of size 1.
+    joined = cat(trace, parts, axis)
+    shape, stride = _with(shape, axis, len(parts), shape[axis]), joined.strides[axis]
+    strides = list(_with(joined.strides, axis, stride * shape[axis + 1], stride))
+    for inner in range(len(shape) - 1, 0, -1):
+        if shape[inner - 1] == 1:
+            strides[inner - 1] = strides[inner] * shape[inner]
+    return Array(joined.view._replace(shape=shape, strides=tuple(strides)))
 
 
 def _surround(trace: Trace, whole: Array, axis: int, start: int, length: int, filler: Value) -> Array:

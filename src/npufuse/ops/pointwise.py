@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
+from math import prod
 from typing import Any
 
 from npufuse.ir.expr import Array, Scalar, Value, broadcast, number
@@ -62,9 +63,7 @@ def pointwise(
             values = [arg if position in given else _parameter(arg, dtype) for position, arg in enumerate(args)]
             for position in given:
                 arg = args[position]
-                is_exact = (
-                    position == unrounded and dtype.is_float and not (isinstance(arg, Array) and arg.view.numel > 1)
-                )
+                is_exact = position == unrounded and dtype.is_float and _is_one_element(arg, dtype)
                 rounding = dtype.wide if is_exact else dtype
                 values[position] = arg if _is_constant(arg, constants) else as_value(arg, rounding)
             keywords = {name: _parameter(arg, dtype) for name, arg in keywords.items()}
@@ -99,6 +98,11 @@ def as_value(arg: Argument, dtype: DType) -> Value:
 
 def _is_constant(arg: Argument, constants: Collection[float]) -> bool:
     return isinstance(arg, int | float) and arg in constants
+
+
+def _is_one_element(arg: Argument, dtype: DType) -> bool:
+    """An expanded element counts, unless eager first copies it to another dtype."""
+    return not isinstance(arg, Array) or (arg.view.numel if arg.dtype is dtype else prod(arg.shape)) <= 1
 
 
 def _parameter(arg: Any, dtype: DType) -> Any:
