@@ -12,6 +12,7 @@ from npufuse.choices import choose, environment_switch
 from npufuse.decorator import decorate
 from npufuse.refusal import Flush
 from npufuse.report import Report
+from npufuse.torch_private import hide_from_dynamo
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
@@ -40,8 +41,9 @@ class Fusion:
         return block.report
 
     def __exit__(self, *_: object) -> None:
-        block = next((block for block in reversed(open_blocks.stack) if block in self._blocks), None)
-        if block:
+        if self._blocks:
+            # This thread has none if a generator that another thread started ends here.
+            block = next((block for block in reversed(open_blocks.stack) if block in self._blocks), self._blocks[-1])
             self._blocks.remove(block)
             scope.leave(block)
 
@@ -112,3 +114,6 @@ _DEFAULTS: dict[str, Any] = {
 def flush() -> None:
     """Computes every pending result, for native code that reads tensors unseen. Outside a block it does nothing."""
     queue.flush_all(Flush.REQUESTED)
+
+
+hide_from_dynamo(fusion, flush, Fusion.__enter__, Fusion.__exit__)

@@ -47,7 +47,8 @@ OPAQUE_CALLS = [
     ("torch._inductor.output_code:CompiledFxGraph", "__call__"),
     ("torch.export.pt2_archive._package:AOTICompiledModel", "__call__"),
 ]
-MODE_SWITCHES = [
+FLUSHING_CALLS = [
+    ("torch.serialization:", "_check_save_filelike"),  # A pending op may read a mapping of the file to be truncated.
     ("torch._C:_DisableTorchDispatch", "__enter__"),
     ("torch.utils._python_dispatch:", "_pop_torch_dispatch_stack"),
 ]

@@ -6,16 +6,17 @@ from typing import Any
 from npufuse.backends.base import Device
 from npufuse.capture.calls import Context
 from npufuse.capture.options import Options
-from npufuse.report import Report
+from npufuse.report import Cost, Report
 
 
 class Block:
-    __slots__ = ("contexts", "min_numel", "mode", "options", "report", "tracks_lines")
+    __slots__ = ("bypassed", "contexts", "min_numel", "mode", "options", "report", "tracks_lines")
 
     def __init__(self, options: Options, mode: Any) -> None:
         self.options, self.mode, self.report = options, mode, Report()
         self.min_numel = options.host_min_numel
         self.tracks_lines = options.source_lines or options.verify
+        self.bypassed: dict[object, Cost] = {}  # The report's entries for small ops, by route, to find them fast.
         self.contexts: dict[object, Context] = {}  # By device, or by device and stream off the host.
 
     def context(self, device: Device) -> Context:

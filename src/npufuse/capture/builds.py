@@ -25,9 +25,12 @@ class Build:
         self.future: Future[Program]
         try:
             self.future = _workers().submit(backend.build, kernel)
-        except RuntimeError as error:  # The interpreter is shutting down, and starts no more threads.
+        except RuntimeError:  # The interpreter is shutting down, and starts no more threads.
             self.future = Future()
-            self.future.set_exception(BuildError(str(error)))
+            try:
+                self.future.set_result(backend.build(kernel))
+            except BuildError as error:
+                self.future.set_exception(error)
 
     def count_compile(self) -> int:
         """1 the first time that it is asked after a compiler has built the kernel."""

@@ -1,7 +1,9 @@
 """The pending calls of the whole process, and which storages they read and write."""
 
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Collection, Iterable
 from itertools import count
 from operator import attrgetter
@@ -18,11 +20,15 @@ from npufuse.capture.key import PLAIN
 from npufuse.capture.signature import Use
 from npufuse.ir.view import may_overlap
 from npufuse.refusal import Flush, Refusal, Refused
-from npufuse.torch_private import address_of, is_used_by_tensors, storage_of
+from npufuse.torch_private import has_memory, is_used_by_tensors, storage_of
 
 MAX_CALLS = 8192  # Room for a foreach optimizer step over several hundred parameters.
 MAX_CALLS_PER_BUFFER = 2048  # Ordering the accesses to one written buffer takes quadratic time.
 MAX_ORPHANED_BYTES = 32 << 20  # Of inputs that eager would have freed by now.
+
+
+class _Crowded(Exception):
+    """The calls on the buffer that it carries must run first."""
 
 
 class Queue:
@@ -33,50 +39,39 @@ class Queue:
         self.calls: dict[Call, None] = {}
         self._orders = count()
         self._bytes_until_census = MAX_ORPHANED_BYTES
-        self._is_flushing = False
+        # A finalizer or a signal handler can reach a guard in the middle of anything.
+        self._is_flushing = self._may_be_appending = False
 
     def record(self, call: Call, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Queues the call and returns its unfilled results, or raises `Refused`."""
-        signature, buffers = call.signature, call.buffers
         with self.lock:
+            if self._is_flushing:
+                raise Refused(Refusal.OTHER_MODE)
             if len(self.calls) >= MAX_CALLS:
                 self.flush_all(Flush.QUEUE_FULL)
             elif self._bytes_until_census < 0:
                 self._bound_memory()
-            try:
-                while crowded := self._find_inputs(call, tensors):
-                    self._drop_unused(buffers)
-                    self.flush([crowded], Flush.QUEUE_FULL if crowded.context is call.context else Flush.THREAD)
-                if signature.writes and len(set(buffers)) < len(buffers):
-                    _check_overlap(call)
-                results = []
-                for allocate, nbytes, _ in signature.outputs:
-                    results.append(result := allocate())
-                    if nbytes:
-                        storage = ref(storage_of(result))
-                        self.buffers[storage] = buffer = Buffer(storage, None, 0, nbytes, call.context)
-                        buffers.append(buffer)
-            except BaseException:
-                self._drop_unused(buffers)
-                raise
-
-            if signature.writes:
-                for use, buffer in zip(signature.uses, buffers, strict=False):
-                    buffer.is_written |= use.writes
-            call.order = next(self._orders)
-            for buffer in buffers:
-                buffer.calls[call] = None
-            self.calls[call] = None
-            if signature.holds_indices:
-                self.flush([buffer for buffer in buffers if buffer.is_written], Flush.INDICES)
+            self._may_be_appending = True
+            while True:
+                try:
+                    results = self._append(call, tensors)
+                    break
+                except _Crowded as error:
+                    crowded = error.args[0]
+                    self._drop_unused(call.buffers)
+                except BaseException:
+                    self._drop_unused(call.buffers)
+                    raise
+                call.buffers, call.offsets = [], ()
+                self.flush([crowded], Flush.QUEUE_FULL if crowded.context is call.context else Flush.THREAD)
+            self._may_be_appending = False
+            if call.signature.holds_indices:
+                self.flush([buffer for buffer in call.buffers if buffer.is_written], Flush.INDICES)
             return results
 
-    def _find_inputs(self, call: Call, tensors: list[torch.Tensor]) -> Buffer | None:
-        """Gives the call its inputs' buffers, or returns one whose calls must run first."""
-        buffers, context = call.buffers, call.context
-        buffers.clear()
-        call.offsets = ()
-        for use in call.signature.uses:
+    def _append(self, call: Call, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        signature, buffers, context, pending = call.signature, call.buffers, call.context, self.buffers
+        for use in signature.uses:
             position, itemsize, nbytes, writes, _ = use
             tensor = tensors[position]
             try:
@@ -84,28 +79,43 @@ class Queue:
             except RuntimeError:
                 raise Refused(Refusal.TENSOR_KIND) from None
             offset: Any = tensor.storage_offset() * itemsize
-            buffer = self.buffers.get(ref(storage))
+            buffer = pending.get(ref(storage))
             if buffer is None:
                 buffer, offset = self._admit(tensor, storage, offset, use, context)
+            elif writes or buffer.is_written:
+                if buffer.context is not context or len(buffer.calls) >= MAX_CALLS_PER_BUFFER:
+                    raise _Crowded(buffer)
             elif buffer.context is not context:
-                if writes or buffer.is_written:
-                    return buffer
                 buffer.context = None
-            elif len(buffer.calls) >= MAX_CALLS_PER_BUFFER and (writes or buffer.is_written):
-                return buffer
             if offset != buffer.base:
                 call.offsets += ((len(buffers), offset - buffer.base),)
             buffers.append(buffer)
             if offset + nbytes > buffer.nbytes:
                 raise Refused(Refusal.TENSOR_KIND)
-        return None
+
+        if signature.written and len(set(buffers)) < len(buffers):
+            _check_overlap(call)
+        results = []
+        for allocate, nbytes, _ in signature.outputs:
+            results.append(result := allocate())
+            if nbytes:
+                key = ref(storage_of(result))
+                pending[key] = buffer = Buffer(key, None, 0, nbytes, context)
+                buffers.append(buffer)
+        for index in signature.written:
+            buffers[index].is_written = True
+        call.order = next(self._orders)
+        self.calls[call] = None
+        for buffer in buffers:
+            buffer.calls[call] = None
+        return results
 
     def _admit(
         self, tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int, use: Use, context: Context
     ) -> tuple[Buffer, int]:
         """A new buffer for an input, and the input's offset in it."""
         nbytes = storage.nbytes()
-        if offset + use.nbytes > nbytes or not address_of(storage):
+        if offset + use.nbytes > nbytes or not has_memory(storage):
             raise Refused(Refusal.TENSOR_KIND)
         if not foreign.is_private(tensor, storage):
             copy = None if use.writes else foreign.snapshot(storage, offset, use.nbytes)
@@ -123,7 +133,7 @@ class Queue:
                 self.buffers.pop(buffer.storage, None)
 
     def _bound_memory(self) -> None:
-        inputs = [buffer for buffer in self.buffers.values() if buffer.held is not None]
+        inputs = [buffer for buffer in list(self.buffers.values()) if buffer.held is not None]
         orphans = [buffer for buffer in inputs if buffer.held is not None and not is_used_by_tensors(buffer.held)]
         # Counting ever less often keeps the cost linear.
         self._bytes_until_census = max(MAX_ORPHANED_BYTES // 2, sum([buffer.nbytes for buffer in inputs]) // 8)
@@ -166,47 +176,38 @@ class Queue:
         elif found:
             self.flush(found, reason)
 
-    def flush(self, buffers: Iterable[Buffer], reason: Flush) -> None:
-        """Runs the calls on these buffers, and every call that written buffers link to them."""
+    def flush(self, buffers: Iterable[Buffer] | None, reason: Flush) -> None:
+        """Runs the calls on these buffers, and every call that written buffers link to them. None means all."""
         with self.lock:
-            seen = set(buffers)
-            frontier, calls = list(seen), set()
-            while frontier:
-                for call in frontier.pop().calls:
-                    if call not in calls:
-                        calls.add(call)
-                        for buffer in call.buffers:
-                            if buffer.is_written and buffer not in seen:
-                                seen.add(buffer)
-                                frontier.append(buffer)
-            self._run(sorted(calls, key=attrgetter("order")), reason)
+            if self._is_flushing or (self._may_be_appending and _is_appending()):
+                return
+            with HeldInterrupt():
+                self._is_flushing = True
+                try:
+                    calls = list(self.calls) if buffers is None else _linked_calls(buffers)
+                    contexts = dict.fromkeys([call.context for call in calls])
+                    if contexts:
+                        self._run_each([[call for call in calls if call.context is c] for c in contexts], reason)
+                finally:
+                    self._is_flushing = False
 
     def flush_all(self, reason: Flush) -> None:
         if self.buffers and not builds.on_worker():
-            with self.lock:
-                self._run(list(self.calls), reason)
-
-    def _run(self, calls: list[Call], reason: Flush) -> None:
-        if self._is_flushing or not calls:
-            return
-        by_context: dict[Context, list[Call]] = {}
-        for call in calls:
-            by_context.setdefault(call.context, []).append(call)
-        with HeldInterrupt():
-            self._is_flushing = True
-            try:
-                self._run_each(list(by_context.values()), reason)
-            finally:
-                self._is_flushing = False
+            self.flush(None, reason)
 
     def _run_each(self, batches: list[list[Call]], reason: Flush) -> None:
         """One context's failure does not leave another's results unfilled."""
         calls = batches.pop()
         try:
-            for call in calls:
-                self.calls.pop(call, None)
-                for buffer in call.buffers:
-                    buffer.calls.pop(call, None)
+            if len(calls) == len(self.calls):
+                self.calls.clear()
+                for buffer in self.buffers.values():
+                    buffer.calls.clear()
+            else:
+                for call in calls:
+                    self.calls.pop(call, None)
+                    for buffer in call.buffers:
+                        buffer.calls.pop(call, None)
             run_calls(calls, reason)
         finally:
             if self.calls:
@@ -226,12 +227,32 @@ class Queue:
         self.lock = threading.RLock()
 
 
+def _linked_calls(buffers: Iterable[Buffer]) -> list[Call]:
+    seen = set(buffers)
+    frontier, calls = list(seen), set()
+    while frontier:
+        for call in frontier.pop().calls:
+            if call not in calls:
+                calls.add(call)
+                for buffer in call.buffers:
+                    if buffer.is_written and buffer not in seen:
+                        seen.add(buffer)
+                        frontier.append(buffer)
+    return sorted(calls, key=attrgetter("order"))
+
+
+def _is_appending() -> bool:
+    """Asks the stack, since Ctrl-C could leave a flag set for good."""
+    return any(frame.f_code is Queue._append.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 def _check_overlap(call: Call) -> None:
     """A written argument may share elements with another only if an elementwise call sees both in the same way."""
     signature, offsets = call.signature, dict(call.offsets)
     views = [use.view._replace(buffer=0, offset=offsets.get(index, 0)) for index, use in enumerate(signature.uses)]
-    for index, target in enumerate(views):
-        for other, view in enumerate(views) if signature.uses[index].writes else ():
+    for index in signature.written:
+        target = views[index]
+        for other, view in enumerate(views):
             is_shared = other != index and call.buffers[other] is call.buffers[index] and may_overlap(target, view)
             if is_shared and not (signature.is_pointwise and view == target):
                 raise Refused(Refusal.OVERLAP)

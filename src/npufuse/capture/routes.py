@@ -17,7 +17,7 @@ from npufuse.capture.calls import Call
 from npufuse.capture.key import PLAIN, describe
 from npufuse.capture.origin import user_line
 from npufuse.capture.queue import queue
-from npufuse.capture.signature import Signature, is_index_like, signature_of
+from npufuse.capture.signature import Signature, is_short, signature_of
 from npufuse.ir.expr import broadcast
 from npufuse.ops import foreach, registry
 from npufuse.refusal import Flush, Refusal, Refused
@@ -98,15 +98,11 @@ class View(Eager):
             foreign.trust(args[0])
         if not queue.buffers:
             return self.kernel(*args, **kwargs)
-        if isinstance(args and args[0], torch.Tensor) and (kind not in PLAIN or args[0].layout is not torch.strided):
+        if args[0].layout is not torch.strided if kind in PLAIN else kind and issubclass(kind, torch.Tensor):
             queue.flush_all(Flush.OPAQUE)
         result = self.kernel(*args, **kwargs)
         for view in result if type(result) is list else (result,):
-            if (
-                type(view) is torch.Tensor
-                and view.dtype is torch.int64
-                and is_index_like(view.dim() <= 1, (view.numel(),))
-            ):
+            if type(view) is torch.Tensor and view.dtype is torch.int64 and view.dim() <= 1 and is_short(view.shape):
                 queue.settle((view,), (), Flush.INDICES)
         return result
 
@@ -125,40 +121,42 @@ class Fusable(Eager):
         self.size = form.declaration.size
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs, weight: int = 1) -> Any:
-        is_small = self._is_small(args, block.min_numel)
+        is_small = block.min_numel and self._is_small(args, block.min_numel)
         if is_small and not (queue.buffers and self._meets_pending(args, kwargs)):
-            if self.is_opaque:
-                return self.fall_back(block, args, kwargs, _TOO_SMALL, weight)
+            cost = block.bypassed.get(self)
+            if cost is None:
+                return self._first_bypass(block, args, kwargs, weight)
             start = perf_counter()
             result = self.kernel(*args, **kwargs)
-            report = block.report
-            report.ops_eager += weight
-            line = user_line() if block.tracks_lines else None
-            report.charge((self.label, _TOO_SMALL, line), perf_counter() - start)
+            cost.seconds += perf_counter() - start
+            cost.count += 1
+            block.report.ops_eager += weight
             return result
         try:
-            return self._capture(block, args, kwargs, weight, is_small)
+            return self._capture(block, args, kwargs, weight, bool(is_small))
         except Refused as refused:
             reason = refused.reason
         return self.fall_back(block, args, kwargs, reason, weight)
 
+    def _first_bypass(self, block: Block, args: tuple, kwargs: Kwargs, weight: int) -> Any:
+        result = self.fall_back(block, args, kwargs, _TOO_SMALL, weight)
+        if not (self.is_opaque or self.bumps_inside or block.tracks_lines):
+            block.bypassed[self] = block.report.costs[self.label, _TOO_SMALL, None]
+        return result
+
     def _is_small(self, args: tuple, min_numel: int) -> bool:
         """A quick test that spares small host ops a signature."""
-        if not min_numel:
-            return False
         if self.size:
             return self.size(*args) < min_numel and not _is_off_host(args[0])
-        previous, previous_numel = None, 1
+        previous, previous_numel = None, 0
         for arg in args:
-            if type(arg) in PLAIN:
-                numel = arg.numel()
-                if numel >= min_numel or not arg.is_cpu:
+            if type(arg) in PLAIN and (numel := arg.numel()) > 1:
+                if numel >= min_numel:
                     return False
-                if numel > 1:
-                    if numel * previous_numel >= min_numel and _broadcast_numel(previous, arg) >= min_numel:
-                        return False
-                    previous, previous_numel = arg, numel
-        return True
+                if numel * previous_numel >= min_numel and _broadcast_numel(previous, arg) >= min_numel:
+                    return False
+                previous, previous_numel = arg, numel
+        return not _is_off_host(args[0]) if previous is None else previous.is_cpu
 
     def _meets_pending(self, args: tuple, kwargs: Kwargs) -> bool:
         return queue.conflicts(*self.accesses(args, kwargs)) != []
@@ -190,8 +188,10 @@ def _is_off_host(arg: Any) -> bool:
 
 
 def _broadcast_numel(first: Any, second: torch.Tensor) -> int:
+    """The size of an outer product of two small tensors, or 0 if they form none."""
     try:
-        return prod(broadcast(first.shape, second.shape))
+        shape, other = first.shape, second.shape
+        return 0 if shape == other else prod(broadcast(shape, other))
     except (Refused, RuntimeError):  # They do not broadcast, or one is nested.
         return 0
 
@@ -257,16 +257,16 @@ class Composite:
 
     def __init__(self, op: OpOverload, whole: Eager) -> None:
         self.op, self.whole = op, whole
-        is_fusable_in_parts = private.name_of(op) in _FUSABLE_IN_PARTS
-        self._has_kernel = cache(
-            lambda d: not is_fusable_in_parts and private.has_kernel(op, private.dispatch_key_of(d))
-        )
-        self._is_explicit = private.has_kernel(op, "CompositeExplicitAutograd")
+        self._stays_whole = cache(self._has_own_kernel)
+
+    def _has_own_kernel(self, device: torch.device) -> bool:
+        keys = "CompositeExplicitAutograd", private.dispatch_key_of(device)
+        return self.whole.name not in _FUSABLE_IN_PARTS and any(private.has_kernel(self.op, key) for key in keys)
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         is_plain = all(type(t) in PLAIN and t.layout is torch.strided and not t.is_nested for t in tensors)
-        if not is_plain or self._is_explicit or (tensors and self._has_kernel(tensors[0].device)):
+        if not is_plain or self._stays_whole(tensors[0].device if tensors else torch.device("cpu")):
             return self.whole.run(block, args, kwargs)
         private.resolve_lazy_signs()
         private.push_mode(block.mode)

@@ -128,7 +128,7 @@ class Signature:
             if isinstance(array, Array) and (view := array.view).buffer in read | written
         ]
         require(not any(use.writes and may_overlap_itself(*use.view[3:]) for use in self.uses), Refusal.OVERLAP)
-        self.writes = any(use.writes for use in self.uses)
+        self.written = [index for index, use in enumerate(self.uses) if use.writes]
         self.target = next((position for position, array in enumerate(self.tensors) if array is target), None)
         fresh = [] if target is not None else [result.view for result in results if result is not None]
         self.outputs = [Output(self._allocator(view, poison), view.end * (0 not in view.shape), view) for view in fresh]
@@ -137,7 +137,7 @@ class Signature:
         self.views = [use.view for use in self.uses] + [output.view for output in self.outputs if output.nbytes]
         self.stores = [view for view in self.views if view.buffer in written]
         self.traffic = sum(v.numel * v.dtype.size * ((v.buffer in read) + (v.buffer in written)) for v in self.views)
-        self.holds_indices = any(is_index_like(v.dtype is I64, v.shape) for v in fresh) or any(
+        self.holds_indices = any(view.dtype is I64 and is_short(view.shape) for view in fresh) or any(
             use.writes and use.view.dtype is I64 for use in self.uses
         )
 
@@ -149,8 +149,8 @@ class Signature:
         return (lambda: allocate().fill_(float("nan") if view.dtype.is_float else 85)) if poison else allocate
 
 
-def is_index_like(is_int64: bool, shape: tuple[int, ...]) -> bool:
-    return is_int64 and len(shape) <= 1 and prod(shape) <= MAX_INDICES
+def is_short(shape: tuple[int, ...]) -> bool:
+    return len(shape) <= 1 and prod(shape) <= MAX_INDICES
 
 
 def _default(value: Any) -> Any:

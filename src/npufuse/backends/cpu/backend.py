@@ -37,7 +37,7 @@ _Runtime = Callable[[bytes, bytes], None]
 
 class CpuBackend:
     name = "cpu"
-    min_numel = 16384
+    min_numel = 65536
     limits = Limits(
         dtypes=EVERY_DTYPE,
         prims={prim: dtypes for prim, (_, dtypes) in PRIMS.items()},
