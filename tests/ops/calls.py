@@ -174,7 +174,7 @@ def call_of(form, scene, seed=0):
         elif "Tensor" in kind:
             value, tensors = scene.tensor(tensors, None if form.declaration.is_pointwise else scene.shape), tensors + 1
         elif is_number or "float" in kind:
-            if is_optional and seed % 2:
+            if is_optional and seed % 2 and "Optional" not in kind:
                 continue
             value, numbers = scene.number(numbers), numbers + 1
         elif kind == "bool":

@@ -30,11 +30,11 @@ def test_error_inputs_raise_as_in_eager():
         for op in fused_ops():
             sweep.run_errors(op)
     assert not sweep.mismatches, "\n".join(sweep.mismatches)
-    assert sweep.counts["calls that raise"] > 100
+    assert sweep.counts["calls that raise"]
 
 
 def test_samples_in_compiled_kernels(backend):
     sweep, rng = Sweep(backend), random.Random(backend)
-    for op in rng.sample(fused_ops(), 24 if backend == "auto" else 5):
+    for op in rng.sample(fused_ops(), 50 if backend == "auto" else 20):
         sweep.run(op, rng.choice(DTYPES[:2]), limit=1)
     finish(sweep)

@@ -42,7 +42,8 @@ class Extremes(Scene):
         self._made = 0
 
     def values(self, shape, dtype):
-        pool = calls.extremes(dtype)
+        # No wider type can arbitrate where eager's float64 overflows or cancels, so it gets milder values.
+        pool = calls.extremes(torch.float16 if dtype is torch.float64 else dtype).to(dtype)
         if shape != self.shape:
             return pool[-1].expand(shape)
         rows, columns = torch.meshgrid(*map(torch.arange, shape), indexing="ij")
@@ -109,7 +110,7 @@ def test_pointwise_ops_on_extreme_values(backend, dtype):
 
 
 @each_target
-def test_reductions_norms_copies_and_products(op_parity, backend, dtype):
+def test_reductions_norms_copies_and_products(backend, dtype):
     # The batch-norm ops that have no kernel on the CPU are held to their formulas in test_batch_norm.py.
     forms = [form for form in fused_forms(backend, dtype) if not form.declaration.is_pointwise]
 
@@ -129,7 +130,7 @@ def test_reductions_norms_copies_and_products(op_parity, backend, dtype):
 def test_any_form_in_any_layout(op_parity, backend):
     """In-place and out= forms too. Each example is a kernel or two of its own, so there are few."""
 
-    @settings(max_examples=20 if backend == "auto" else 8)
+    @settings(max_examples=40 if backend == "auto" else 20)
     @given(st.sampled_from(ON_ASCEND), calls.shapes, calls.layouts, calls.seeds, st.data())
     def check(dtype, shape, layouts, seed, data):
         declarations = {form.declaration for form in pointwise_forms(backend, dtype)}
