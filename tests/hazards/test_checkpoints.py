@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from hazards.harness import block
+from hazards.harness import as_eager, block, sample
 from torch import nn
 
 from npufuse import Refusal
@@ -85,6 +85,13 @@ def test_optimizer_step_is_as_fused_as_before(tmp_path, where, interlude):
         assert step(optimizer) == before
     assert before[0]
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+
+@as_eager
+def test_mapped_checkpoint_is_overwritten_with_a_function_of_itself(tmp_path):
+    torch.save(sample(), path := tmp_path / "checkpoint")
+    torch.save(torch.load(path, mmap=True) * 2 + 1, path)
+    return torch.load(path)
 
 
 def test_trainer_saves_and_resumes_in_one_block(tmp_path):

@@ -80,7 +80,7 @@ READS = {
     "share_memory_": lambda t: t.share_memory_().tolist(),
     "no_dispatch": lambda t: unseen(no_dispatch, t),
     "modes disabled": lambda t: unseen(_disable_current_modes, t),
-    "under vmap and grad": lambda t: torch.func.grad(lambda x: x.sum() * (x * 2).tolist()[3])(t),
+    "under grad": lambda t: torch.func.grad(lambda x: x.sum() * len(str(x * 2).split("-")))(t),
     "under functionalize": lambda t: torch.func.functionalize(lambda x: x + (x * 2)[3].item())(t),
 }
 

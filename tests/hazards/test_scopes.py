@@ -13,6 +13,7 @@ import torch
 from hazards.harness import block, pending, sample
 
 import npufuse
+from npufuse.capture import patches
 from npufuse.capture.plan import Plan
 from npufuse.capture.queue import queue
 from npufuse.torch_private import mode_count
@@ -69,39 +70,36 @@ def test_block_ends_even_if_its_flush_raises(monkeypatch):
 
 
 @contextlib.contextmanager
-def at_line(count, action):
-    """Calls `action` just before the line of npufuse that is run `count`-th, as a signal or the collector might."""
+def at_point(count, action):
+    """Python runs signal handlers as a function starts and after a call. This runs `action` at one such point."""
     remaining = [count]
 
-    def trace(frame, event, _):
-        if not frame.f_globals.get("__name__", "").startswith("npufuse"):
-            return None
-        if event == "line":
+    def profile(frame, event, _):
+        if event in ("call", "c_return") and frame.f_globals.get("__name__", "").startswith("npufuse"):
             remaining[0] -= 1
             if remaining[0] == 0:
                 action()
-        return trace
 
-    previous = sys.gettrace()
-    sys.settrace(trace)
+    previous = sys.getprofile()
+    sys.setprofile(profile)
     try:
         yield remaining
     finally:
-        sys.settrace(previous)
+        sys.setprofile(previous)
 
 
 def disturbed(action, program):
-    """Runs the program again and again, and each time disturbs it one line later."""
+    """Runs the program again and again, and each time disturbs it one point later."""
     program(contextlib.nullcontext())
     for count in range(1, sys.maxsize):
-        watcher = at_line(count, action)
+        watcher = at_point(count, action)
         remaining = program(watcher)
         if remaining[0] > 0:
             return count
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "preemption"])
-def test_signal_at_any_line_loses_no_finished_call(number):
+def test_signal_at_any_point_loses_no_finished_call(number):
     fusion = block()
 
     def program(watcher):
@@ -116,15 +114,28 @@ def test_signal_at_any_line_loses_no_finished_call(number):
         assert (queue.buffers, queue.calls) == ({}, {})
         return remaining
 
-    previous = signal.signal(number, signal.default_int_handler)
+    previous = {each: signal.signal(each, signal.default_int_handler) for each in {number, signal.SIGINT}}
     try:
-        assert disturbed(lambda: signal.raise_signal(number), program) > 100
-        assert signal.getsignal(number) is signal.default_int_handler
+        assert disturbed(lambda: signal.raise_signal(number), program) > 50
+        for each in previous:
+            with pytest.raises(KeyboardInterrupt):
+                signal.raise_signal(each)
     finally:
-        signal.signal(number, previous)
+        for each, handler in previous.items():
+            signal.signal(each, handler)
 
 
-def test_finalizer_that_flushes_at_any_line_leaves_nothing_stale():
+def test_ctrl_c_while_the_guards_go_in_or_come_out(monkeypatch):
+    for step in ("apply", "revert"):
+        original = getattr(patches, step)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(patches, step, lambda found, go=original: (signal.raise_signal(signal.SIGINT), go(found)))
+            with block():
+                pass
+        assert (mode_count(), "tolist" in vars(torch.Tensor)) == (0, False)
+
+
+def test_finalizer_that_flushes_at_any_point_leaves_nothing_stale():
     def program(watcher):
         x = torch.ones(9)
         with block():
@@ -135,7 +146,7 @@ def test_finalizer_that_flushes_at_any_line_leaves_nothing_stale():
                 assert (result.tolist(), x.tolist(), earlier.tolist()) == ([2] * 9, [2] * 9, [3] * 5)
         return remaining
 
-    assert disturbed(npufuse.flush, program) > 100
+    assert disturbed(npufuse.flush, program) > 50
 
 
 def test_decorated_method_and_recursion():

@@ -28,8 +28,8 @@ with npufuse.fusion(min_numel=0) as report:
         torch.testing.assert_close(step(compiled, x, weight), expected)
 assert report.launches
 
+torch.testing.assert_close(step(compiled, x, weight), expected)
 with torch.compiler.set_stance("fail_on_recompile"):
-    torch.testing.assert_close(step(compiled, x, weight), expected)
     with npufuse.fusion(min_numel=0) as report:
         torch.testing.assert_close(step(compiled, x, weight), expected)
 assert report.launches

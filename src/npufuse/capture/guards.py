@@ -156,7 +156,7 @@ _TABLE: list[tuple[Rule, str, str]] = [
     (_opaque, "torch:Tensor", "apply_ map_ map2_"),
     (_opaque, "torch:ScriptFunction", "__call__ save save_to_buffer"),
     *((_opaque, *row) for row in private.OPAQUE_CALLS),
-    *((partial(_flushes, Flush.OPAQUE), *row) for row in private.MODE_SWITCHES),
+    *((partial(_flushes, Flush.OPAQUE), *row) for row in private.FLUSHING_CALLS),
     *((_setting, *row) for row in private.NUMERIC_SETTINGS),
     (_setting, "torch:", "set_flush_denormal"),
     (_setting, "torch.backends:ContextProp", "__set__"),

@@ -1,6 +1,7 @@
 """Puts off Ctrl-C and its kin until a flush has filled every result."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps these in enum conversions that cost microseconds.
+import os
 import signal
 from threading import get_ident, main_thread
 from typing import Any
@@ -13,14 +14,21 @@ class HeldInterrupt:
     __slots__ = ("_arrived", "_handlers")
 
     def __enter__(self) -> None:
-        self._arrived: dict[int, Any] = {}
-        self._handlers: dict[int, Any] = {}
         # Only the main thread runs Python's signal handlers.
         if not _holders and get_ident() == main_thread().ident:
+            self._arrived: dict[int, Any] = {}
+            self._handlers: dict[int, Any] = {}
             for number in _SIGNALS:
-                if callable(_signal.getsignal(number)):
-                    self._handlers[number] = _signal.signal(number, self._arrived.__setitem__)
+                if callable(handler := _signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    _signal.signal(number, self._receive)
             _holders.append(self)
+
+    def _receive(self, number: int, frame: Any) -> None:
+        if self in _holders:
+            self._arrived[number] = frame
+        else:  # The handlers are being swapped, or a signal has cut that short.
+            self._handlers[number](number, frame)
 
     def __exit__(self, *_: object) -> None:
         if self in _holders:
@@ -32,3 +40,4 @@ class HeldInterrupt:
 
 
 _holders: list[HeldInterrupt] = []  # The outermost one, if any.
+os.register_at_fork(after_in_child=_holders.clear)

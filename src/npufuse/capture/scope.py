@@ -14,24 +14,30 @@ from npufuse.refusal import Flush
 
 def enter(options: Options) -> Block:
     mode = this_thread.mode
-    if mode.blocks:
-        queue.flush_all(Flush.BLOCK)
-    else:
-        guards.install()
-        private.remove_mode(mode)  # It is still there if another thread ended this one's last block.
-        private.push_mode(mode)
-    mode.block = block = Block(options, mode)
-    mode.blocks.append(block)
+    block = Block(options, mode)
+    try:
+        with HeldInterrupt():
+            if mode.blocks:
+                queue.flush_all(Flush.BLOCK)
+            else:
+                guards.install()
+                private.remove_mode(mode)  # It is still there if another thread ended this one's last block.
+                private.push_mode(mode)
+            mode.blocks.append(block)
+            mode.block = block
+    except BaseException:
+        leave(block)
+        raise
     return block
 
 
 def leave(block: Block) -> None:
     """Blocks of interleaved tasks may end in any order, and that of a generator on another thread."""
-    mode = block.mode
-    blocks = mode.blocks
-    if block not in blocks:  # A fork has closed it.
-        return
     with HeldInterrupt():
+        mode = block.mode
+        blocks = mode.blocks
+        if block not in blocks:  # It never opened, or a fork has closed it.
+            return
         position = blocks.index(block)
         del blocks[position]
         mode.block = blocks[-1] if blocks else None
