@@ -47,13 +47,13 @@ def _memory() -> Iterator[Row]:
 
 
 SECTIONS = {
-    "blocks": lambda: _isolated("kernels.blocks"),
+    "blocks": lambda: _isolated("memory_bound.blocks"),
     # With this, torch's allocator asks for huge pages too, so what is left is the gain of fusion alone.
-    "blocks-huge-pages": lambda: _isolated("kernels.blocks", THP_MEM_ALLOC_ENABLE="1"),
-    "bandwidth": lambda: _isolated("kernels.bandwidth"),
-    "adamw": lambda: _isolated("kernels.adamw"),
-    "scaling": lambda: _isolated("kernels.scaling"),
-    "new-shapes": lambda: _isolated("kernels.new_shapes"),
+    "blocks-huge-pages": lambda: _isolated("memory_bound.blocks", THP_MEM_ALLOC_ENABLE="1"),
+    "bandwidth": lambda: _isolated("memory_bound.bandwidth"),
+    "adamw": lambda: _isolated("memory_bound.adamw"),
+    "scaling": lambda: _isolated("memory_bound.scaling"),
+    "new-shapes": lambda: _isolated("memory_bound.new_shapes"),
     "host": lambda: _isolated("host.per_op"),
     "break-even": lambda: _isolated("host.break_even"),
     "distilgpt2": _distilgpt2,
