@@ -38,6 +38,16 @@ def test_saved_script_holds_updated_weights(save):
     return torch.jit.load(io.BytesIO(file.getvalue())).state_dict()
 
 
+@pytest.mark.parametrize("kind", ["module", "function"])
+@as_eager
+def test_trace_saved_to_a_path_holds_updated_tensors(tmp_path, kind):
+    linear, x = nn.Linear(8, 12).requires_grad_(False), sample(2, 8)
+    traced = torch.jit.trace(linear if kind == "module" else lambda x: linear(x), x)
+    linear.weight.mul_(2).add_(1)
+    traced.save(str(tmp_path / "traced"))
+    return torch.jit.load(tmp_path / "traced")(x)
+
+
 @as_eager
 def test_trace():
     constant = pending()

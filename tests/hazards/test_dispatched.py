@@ -243,6 +243,7 @@ SETTINGS = {
     "matmul precision": lambda: matmul_precision("medium"),
     "fp32 precision": lambda: assigned(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"),
     "mkldnn": lambda: assigned(torch.backends.mkldnn, "enabled", False),
+    "mkldnn's flags": lambda: torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
 }
 
 

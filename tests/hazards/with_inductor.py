@@ -29,9 +29,8 @@ with npufuse.fusion(min_numel=0) as report:
 assert report.launches
 
 torch.testing.assert_close(step(compiled, x, weight), expected)
-with torch.compiler.set_stance("fail_on_recompile"):
-    with npufuse.fusion(min_numel=0) as report:
-        torch.testing.assert_close(step(compiled, x, weight), expected)
+with torch.compiler.set_stance("fail_on_recompile"), npufuse.fusion(min_numel=0) as report:
+    torch.testing.assert_close(step(compiled, x, weight), expected)
 assert report.launches
 assert not any("mm" in op for op, _ in report.fallbacks) and not report.gemms
 

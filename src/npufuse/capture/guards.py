@@ -87,7 +87,7 @@ def _slices(original: Function) -> Function:
 
     def guarded(storage: torch.UntypedStorage, index: Any) -> Any:
         item = settled(storage, index)
-        if isinstance(index, slice) and not storage.is_shared():
+        if isinstance(index, slice) and not (storage.device.type == "cpu" and storage.is_shared()):
             foreign.note_escape(storage)
             foreign.note_escape(item)
         return item
@@ -155,6 +155,7 @@ _TABLE: list[tuple[Rule, str, str]] = [
     (_exports, "torch.utils.dlpack:", "to_dlpack"),
     (_opaque, "torch:Tensor", "apply_ map_ map2_"),
     (_opaque, "torch:ScriptFunction", "__call__ save save_to_buffer"),
+    (_opaque, "torch.onnx:", "export"),
     *((_opaque, *row) for row in private.OPAQUE_CALLS),
     *((partial(_flushes, Flush.OPAQUE), *row) for row in private.FLUSHING_CALLS),
     *((_setting, *row) for row in private.NUMERIC_SETTINGS),
