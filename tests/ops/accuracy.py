@@ -6,8 +6,8 @@ import sys
 from typing import NamedTuple
 
 import torch
-from ops.calls import Scene, batch_of, fused_forms, plain_numbers
-from ops.oracle import SLACK_ULP, distance, excess, fused, same, ulp, widened
+from ops.calls import Scene, batch_of, fused_forms, in_float64, plain_numbers
+from ops.oracle import SLACK_ULP, distance, excess, fused, same, ulp
 
 from npufuse.torch_private import name_of, parameters_of
 
@@ -52,22 +52,6 @@ def unary_calls(backend, x):
     return batch
 
 
-def _gelu(x, approximate):
-    if approximate == "tanh":
-        return x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
-    return x * torch.erfc(-x / math.sqrt(2)) / 2
-
-
-def _in_float64(call):
-    """Eager's gelu cancels to nothing in the left tail even in float64, so there a formula that does not stands in."""
-    call = widened(call)
-    if "gelu" not in name_of(call.op):
-        return call()
-    x = call.arguments["self"].requires_grad_()
-    y = _gelu(x, call.arguments["approximate"])
-    return torch.autograd.grad(y.sum(), x)[0] if "backward" in name_of(call.op) else y.detach()
-
-
 def results(backend, dtype, samples):
     """For each op and each part of the sweep: its label, the input, and the fused, eager and float64 results."""
     for x in sweep(dtype, samples):
@@ -77,7 +61,7 @@ def results(backend, dtype, samples):
         assert report.launches and not report.fallbacks, report
         for call, result in zip(batch, ours, strict=True):
             label = name_of(call.op) + " (tanh)" * (call.arguments.get("approximate") == "tanh")
-            yield label, x, result, call(), _in_float64(call)
+            yield label, x, result, call(), in_float64(call)
 
 
 class Errors(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 from hypothesis import strategies as st
-from ops.oracle import fused
+from ops.oracle import fused, widened
 from ops.trial import Inputs
 from torch.utils._pytree import tree_map_only
 
@@ -217,6 +217,23 @@ def attempt(call):
         return call()
     except (RuntimeError, TypeError, ValueError, IndexError, OverflowError):
         return None
+
+
+def _gelu(x, approximate):
+    if approximate == "tanh":
+        return x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+    return x * torch.erfc(-x / math.sqrt(2)) / 2
+
+
+def in_float64(call):
+    """Eager's gelu cancels to nothing in the left tail even in float64, so there a formula that does not stands in."""
+    call = widened(call)
+    if "gelu" not in name_of(call.op):
+        return call()
+    x = call.arguments["self"].requires_grad_()
+    y = _gelu(x, call.arguments["approximate"])
+    grad = call.arguments.get("grad_output")
+    return y.detach() if grad is None else grad * torch.autograd.grad(y.sum(), x)[0]
 
 
 def plain_numbers(dtype):

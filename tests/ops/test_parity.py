@@ -1,7 +1,7 @@
 """Every declared op, in each of its dtypes, on both backends. The calls of a test share their kernels."""
 
 import re
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ops import calls
 from ops.calls import Scene, attempt, batch_of, fused_forms, plain_numbers
-from ops.oracle import assert_as_eager, fused, is_close, same, same_bits, widened
+from ops.oracle import assert_as_eager, fused, is_close, same, same_bits
 
 from npufuse import Refusal
 from npufuse.torch_private import name_of
@@ -103,7 +103,7 @@ def test_pointwise_ops_on_extreme_values(backend, dtype):
             huge = sum(each.isfinite() & (each.float().square() == torch.inf) for each in operands) > 0
             result = torch.where(huge, expected, result)
         try:
-            assert_as_eager(result, expected, lambda call=call: widened(call)(), agree=agree, excuse=excuse)
+            assert_as_eager(result, expected, partial(calls.in_float64, call), agree=agree, excuse=excuse)
         except AssertionError as error:
             failures.append(f"{call.op}: {error}")
     assert not failures, "\n".join(failures)
@@ -122,7 +122,7 @@ def test_reductions_norms_copies_and_products(backend, dtype):
             results = run(batch)
         assert report.launches
         for call, result in zip(batch, results, strict=True):
-            assert_as_eager(result, call(), lambda call=call: widened(call)())
+            assert_as_eager(result, call(), partial(calls.in_float64, call))
 
     check()
 
