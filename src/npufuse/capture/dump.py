@@ -76,7 +76,7 @@ def _text(batch: Batch, plan: Plan, titles: list[str]) -> str:
         results = ", ".join(_show(place(view, places)) for view in signature.stores)
         line = f"  # {call.line}" if call.line else ""
         lines.append(f"  {position}: {results} = {signature.op}({', '.join(arguments)}){line}")
-    lines.append(f"still in use at the flush: {', '.join(f'b{slot}' for slot in sorted(plan.graph.live))}")
+    lines.append(f"still in use at the flush: {', '.join(f'b{slot}' for slot in sorted(batch.memory.storages))}")
     lines.append("steps:")
     lines += [f"  {title}: calls {_calls_of(step)}" for step, title in zip(plan.steps, titles, strict=True)]
     return "\n".join(lines) + "\n"
@@ -95,7 +95,7 @@ def _picture(batch: Batch, plan: Plan, titles: list[str]) -> str:
                 lines.append(f"  b{slot} [shape=plaintext];")
             lines.append(f'  {writers[slot]} -> call{position} [label=" {use.view.dtype}{list(use.view.shape)}"];')
         writers.update({places[view.buffer][0]: f"call{position}" for view in call.signature.stores})
-    for slot in sorted(plan.graph.live):
+    for slot in sorted(batch.memory.storages):
         if writers[slot] != f"b{slot}":
             lines += [f"  stored{slot} [shape=plaintext, label=b{slot}];", f"  {writers[slot]} -> stored{slot};"]
     for index, (step, title) in enumerate(zip(plan.steps, titles, strict=True)):

@@ -49,7 +49,7 @@ class Step:
 
 class Plan:
     def __init__(self, graph: Graph, constants: list[float], context: Context) -> None:
-        self.graph, self.constants = graph, constants
+        self.fresh, self.constants = graph.fresh, constants
         works = schedule(graph, context.device.backend.limits)
         self.steps = list(_steps(works, graph, context))
         self.traffic = sum(map(_traffic, works))
@@ -121,7 +121,7 @@ class Plan:
             interpret(work.kernel, list(map(memory.tensor, work.views)), scalars)
             return
         if work.store.buffer not in memory.storages:  # A mixed kernel would not have stored it.
-            memory.provide(work.store.buffer, self.graph.fresh[work.store.buffer])
+            memory.provide(work.store.buffer, self.fresh[work.store.buffer])
         gemm.multiply(memory.tensor(work.store), list(map(memory.tensor, work.loads)), scalars)
 
 

@@ -93,8 +93,9 @@ class Queue:
             if offset + nbytes > buffer.nbytes:
                 raise Refused(Refusal.TENSOR_KIND)
 
-        if signature.written and len(set(buffers)) < len(buffers):
-            _check_overlap(call)
+        for index in signature.written:
+            if buffers.count(buffers[index]) > 1:
+                _check_overlap(call, index)
         results = []
         for allocate, nbytes, _ in signature.outputs:
             results.append(result := allocate())
@@ -246,16 +247,16 @@ def _is_appending() -> bool:
     return any(frame.f_code is Queue._append.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-def _check_overlap(call: Call) -> None:
+def _check_overlap(call: Call, written: int) -> None:
     """A written argument may share elements with another only if an elementwise call sees both in the same way."""
     signature, offsets = call.signature, dict(call.offsets)
     views = [use.view._replace(buffer=0, offset=offsets.get(index, 0)) for index, use in enumerate(signature.uses)]
-    for index in signature.written:
-        target = views[index]
-        for other, view in enumerate(views):
-            is_shared = other != index and call.buffers[other] is call.buffers[index] and may_overlap(target, view)
-            if is_shared and not (signature.is_pointwise and view == target):
-                raise Refused(Refusal.OVERLAP)
+    for index, view in enumerate(views):
+        is_shared = (
+            index != written and call.buffers[index] is call.buffers[written] and may_overlap(views[written], view)
+        )
+        if is_shared and not (signature.is_pointwise and view == views[written]):
+            raise Refused(Refusal.OVERLAP)
 
 
 queue = Queue()
