@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import npufuse
 
-WIDTH, BATCH, STEPS = 256, 128, 3
+WIDTH, BATCH, STEPS = 256, 512, 3
 
 
 def replicate(model: nn.Sequential) -> nn.Module:
