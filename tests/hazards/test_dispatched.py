@@ -249,7 +249,7 @@ SETTINGS = {
 
 @pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
 def test_product_runs_under_the_setting_of_its_call(setting, monkeypatch):
-    monkeypatch.setattr(torch.backends, "flags_frozen", lambda: False)  # Importing OpInfo freezes them.
+    monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "flags_frozen", bool)  # Importing OpInfo freezes them.
     x = torch.rand(64, 64)
 
     def program():
