@@ -10,6 +10,7 @@ import pytest
 import torch
 from backends.kernels import PATTERNS, Builder, Memory, check_launch, layout, random_kernel, random_sizes
 
+from npufuse.backends.cpu import hints
 from npufuse.backends.cpu.backend import CpuBackend
 from npufuse.backends.cpu.passes import Passes
 from npufuse.backends.cpu.split import split
@@ -182,6 +183,26 @@ def test_operands_with_conflicting_strides_are_staged(dtype):
         staged, _ = stage(kernel, geometry, split(Passes(kernel), geometry, 1).cuts)
         assert any(each.is_stored for each in staged)
         check(kernel, geometry)
+
+
+@pytest.mark.parametrize("dtype", [U8, BF16, F32, F64])
+def test_results_that_bypass_the_cache_are_whole_at_any_alignment(dtype, monkeypatch):
+    monkeypatch.setattr(hints, "STREAMED_BYTES", 0)
+    builder = Builder("kk")
+    builder.output(builder.input(dtype, "s1"), "s1", dtype)
+    kernel = builder.kernel()
+    geometry = Geometry((600, 192), ((192, 1), (193, 1)))
+    assert hints.streams(Passes(kernel), geometry)
+    assert not hints.streams(Passes(kernel), geometry._replace(sizes=(600, 191)))
+    check(kernel, geometry)
+
+
+@pytest.mark.parametrize(("sizes", "lead"), [((9, 64), 16 * 10_000), ((9, 9000), 1024)])
+def test_prefetches_stay_out_of_the_gaps_between_rows(sizes, lead):
+    builder = Builder("kk")
+    builder.output(builder.op("add", builder.input(F32, "s1"), builder.input(F32, "01")), "s1")
+    geometry = Geometry(sizes, ((10_000, 1), (0, 1), (sizes[1], 1)))
+    assert hints.leads(Passes(builder.kernel()), geometry, (1, 1)) == [lead, 0, 1024]
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32])

@@ -12,6 +12,7 @@ import torch
 
 from npufuse.backends.base import Launch
 from npufuse.backends.compiler import HostCompiler
+from npufuse.backends.cpu import hints
 from npufuse.backends.cpu.passes import Passes
 from npufuse.backends.cpu.render import render, symbol
 from npufuse.backends.cpu.split import MAX_OPERANDS, MAX_RANK, split
@@ -99,8 +100,10 @@ class CpuProgram:
         threads, cuts, shared_axis = split(self._passes, geometry, threads)
         staged, seen_strides = stage(kernel, geometry, cuts)
         fields = [self._function, kernel.rank, len(kernel.operands), threads, shared_axis, math.prod(cuts), len(staged)]
+        fields += [hints.streams(self._passes, geometry)]
         fields += _padded(geometry.sizes, MAX_RANK) + _padded(cuts, MAX_RANK)
         fields += _padded([operand.dtype.size for operand in kernel.operands], MAX_OPERANDS)
+        fields += _padded(hints.leads(self._passes, geometry, cuts), MAX_OPERANDS)
         fields += [number for row in (*geometry.strides, *seen_strides, *staged) for number in row]
         return struct.pack(f"{len(fields)}q", *fields)
 

@@ -24,7 +24,7 @@ class Pass:
     fetched: set[int] = field(default_factory=set)  # Those of them that an earlier pass has saved.
     saved: list[int] = field(default_factory=list)
     ways: int = 1  # How many vectors it takes at a time.
-    prefetched: list[int] = field(default_factory=list)  # The operands whose next row it brings into the cache.
+    prefetched: list[int] = field(default_factory=list)  # The operands that it brings into the cache ahead of use.
 
 
 class Passes:
@@ -55,7 +55,16 @@ class Passes:
         self.passes = self._plan_passes()
         for each in self.passes:
             each.ways = self._count_ways(each)
-        self._spread_prefetches()
+        self.prefetched = self._find_prefetched()
+        for turn, operand in enumerate(self.prefetched, 1):
+            self.passes[turn % len(self.passes)].prefetched.append(operand)
+        loaded = {instr.slot for instr in kernel.body if instr.prim == "load"}
+        # The results that may bypass the cache.
+        self.streamed = [
+            store.operand
+            for store in kernel.stores
+            if store.operand in self.prefetched and store.operand not in loaded and kernel.is_per_element(store)
+        ]
         self.kept_columns = self._find_kept_columns()
 
     @property
@@ -133,17 +142,25 @@ class Passes:
         choices = (4, 2) if kernel.rank == 1 else (2,)  # Rows may be short, and the vectors beyond their end are waste.
         return next((ways for ways in choices if ways * self._cost(each.values) <= _MAX_INTERLEAVED), 1)
 
-    def _spread_prefetches(self) -> None:
-        """Passes after the first find their row in the cache, so memory would idle unless they fetched the next."""
-        if self.has_columns or len(self.passes) < 2 or self.swept[0] == 0:
-            return
-        streams = [
+    @property
+    def prefetch_axis(self) -> int:
+        """The axis that leads from one run of elements to the next, or -1 if there is only one."""
+        return self.swept[0] - 1 if len(self.passes) > 1 else self.last - 1
+
+    def _find_prefetched(self) -> list[int]:
+        """The operands that are read or written in runs, each run once.
+
+        The hardware's prefetcher stops at each page's end. And passes after the first find their row in the cache, so
+        memory would idle unless they fetched the next.
+        """
+        axis = self.prefetch_axis
+        if len(self.passes) > 1 and (self.has_columns or axis < 0):
+            return []
+        return [
             index
             for index, (_, steps) in enumerate(self.kernel.operands)
-            if steps[-1] is Step.UNIT and steps[self.swept[0] - 1] is Step.ANY
+            if steps[-1] is Step.UNIT and (axis < 0 or steps[axis] is Step.ANY)
         ]
-        for turn, operand in enumerate(streams, 1):
-            self.passes[turn % len(self.passes)].prefetched.append(operand)
 
     def _find_kept_columns(self) -> list[int]:
         """The per-column values that are read outside the loop that computes them."""

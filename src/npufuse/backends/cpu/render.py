@@ -85,6 +85,10 @@ class _Renderer:
             axes = [axis for axis, step in enumerate(steps) if step is Step.ANY]
             if strides := ", ".join(f"s{index}_{axis} = box->strides[{index * rank + axis}]" for axis in axes):
                 self._line(f"const int64_t {strides};")
+        if leads := ", ".join(f"lead{index} = box->leads[{index}]" for index in self.plan.prefetched):
+            self._line(f"const int64_t {leads};")
+        if self.plan.streamed:
+            self._line(f"const int64_t last_streamed = box->streams ? n{self.last} - LANES : -1;")
 
     def _last_tails(self) -> None:
         for ways in sorted({1, *(each.ways for each in self.plan.passes)}):
@@ -100,15 +104,13 @@ class _Renderer:
                 for value in plan.kept_columns:
                     self._line(f"{self._type(value)} v{value}[{plan.block} / LANES];")
             self._line('_Static_assert(sizeof *columns <= SCRATCH_BYTES, "a block of columns must fit the scratch");')
-        outer_sizes = "".join(f"n{axis} * " for axis in plan.swept[:-1])
         if self.saved:
+            outer_sizes = "".join(f"n{axis} * " for axis in plan.swept[:-1])
             fields = " ".join(f"{self._type(value)} v{value};" for value in self.saved)
             ways = max(each.ways for each in plan.passes)
             self._line(f"struct {{ {fields} }} *const scratch = box->scratch;")
             self._line(f"const int64_t row_vectors = ((n{self.last} - 1) / ({ways} * LANES) + 1) * {ways};")
             self._line(f"const int row_fits = {outer_sizes}row_vectors * sizeof *scratch <= SCRATCH_BYTES;")
-        if any(each.prefetched for each in plan.passes):
-            self._line(f"const int rows_ahead = {outer_sizes}n{self.last} <= MAX_PREFETCHED_ROW;")
 
     def _row_passes(self) -> None:
         plan = self.plan
@@ -185,7 +187,8 @@ class _Renderer:
         for store in each.stores:
             self._store(store)
         for operand in each.prefetched:
-            self._line(f"prefetch({self._address(operand)} + rows_ahead * s{operand}_{self.plan.swept[0] - 1});")
+            condition = "if (last_streamed < 0) " * (operand in self.plan.streamed)
+            self._line(f"{condition}prefetch({self._address(operand)} + lead{operand});")
 
     def _fetch_columns(self, values: Collection[int]) -> None:
         for value in self.plan.kept_columns:
@@ -210,6 +213,8 @@ class _Renderer:
         suffix, address, value = _SUFFIXES[dtype], self._address(store.operand), self._name(store.value)
         if steps[-1] is Step.ANY:
             self._line(f"scatter_{suffix}({address}, s{store.operand}_{self.last}, {value}, {self._tail});")
+        elif store.operand in self.plan.streamed:
+            self._line(f"stream_{suffix}({address}, {value}, {self._tail}, {self._index(self.last)} <= last_streamed);")
         else:
             self._line(f"store_{suffix}({address}, {value}, {self._tail if steps[-1] else 'tail(1)'});")
 

@@ -141,9 +141,17 @@ typedef packed64 unaligned_packed64 UNALIGNED;
 PACKED_ACCESS(64)
 #endif
 
-// A longer row, in elements, would leave the second-level cache before its turn came.
-#define MAX_PREFETCHED_ROW 65536
 VECTOR_FN void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+
+// Stores a whole vector without first reading its cache line, and says whether it could. Arm cores detect such runs of
+// stores by themselves.
+#ifdef NPUFUSE_AVX
+#define STREAMED(p, r)                                                                                       \
+    (sizeof r == LANES * sizeof *p && (uintptr_t)p % sizeof r == 0 &&                                        \
+     ({ __asm__("vmovntps %1, %0" : "=m"(*(char(*)[sizeof r])p) : VECTOR_REG(r)); 1; }))
+#else
+#define STREAMED(p, r) 0
+#endif
 
 // ---- Memory, by type. `unpack` makes a vector of the packed `r`, `pack` does the reverse to `v`, and `lane` is what a
 // lane holds for the element `x`.
@@ -159,6 +167,10 @@ VECTOR_FN void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
         return unpack;                                                                                       \
     }                                                                                                        \
     VECTOR_FN void store_##T(s_##T* p, v_##T v, tail_t t) { write##B((raw##B*)p, pack, t); }                 \
+    VECTOR_FN void stream_##T(s_##T* p, v_##T v, tail_t t, int is_wanted) {                                  \
+        packed##B r = pack;                                                                                  \
+        if (!(is_wanted && STREAMED(p, r))) write##B((raw##B*)p, r, t);                                      \
+    }                                                                                                        \
     VECTOR_FN void scatter_##T(s_##T* p, int64_t stride, v_##T v, tail_t t) {                                \
         scatter##B((raw##B*)p, stride, pack, t);                                                             \
     }                                                                                                        \

@@ -22,10 +22,12 @@ typedef struct box {
     int64_t sizes[MAX_RANK];
     void *data[MAX_OPERANDS];  // Each operand's first element within the box.
     const int64_t *strides;    // In elements, operand by operand.
+    const int64_t *leads;      // For each operand, how many elements ahead to prefetch.
     const scalar_t *scalars;
     void *scratch;  // SCRATCH_BYTES that belong to this thread.
     // Set when the reduced axes are shared among threads. All of them call it, and each gets the combined result.
     void (*merge)(const struct box *, void *partial, int64_t bytes, merge_t);
     void **partials;
-    int leader;  // Whether this thread writes the results that have one element per row.
+    int streams;  // Whether results that are only written bypass the cache.
+    int leader;   // Whether this thread writes the results that have one element per row.
 } box_t;

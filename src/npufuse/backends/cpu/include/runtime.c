@@ -16,9 +16,11 @@ typedef struct {
     int64_t shared_axis;  // The reduced axis of which each thread takes a part in every box, or -1.
     int64_t boxes;        // The product of `cuts`.
     int64_t staged;       // The number of operands that go through the staging buffer.
+    int64_t streams;
     int64_t sizes[MAX_RANK];
     int64_t cuts[MAX_RANK];  // The number of pieces along each axis.
     int64_t element_bytes[MAX_OPERANDS];
+    int64_t leads[MAX_OPERANDS];
     int64_t strides[];  // Those in memory, then those that the kernel sees, and then each `staged_t`.
 } plan_t;
 
@@ -115,6 +117,8 @@ static void run_share(const plan_t *plan, void *const *arguments, void **partial
     box.scratch = scratch + (-(uintptr_t)scratch & 63);
     box.merge = cooperate ? merge : 0;
     box.partials = partials;
+    box.leads = plan->leads;
+    box.streams = plan->streams;
     box.leader = !cooperate || thread == 0;
 
     const int64_t end = cooperate ? plan->boxes : plan->boxes * (thread + 1) / threads;
@@ -131,6 +135,9 @@ static void run_share(const plan_t *plan, void *const *arguments, void **partial
         if (cooperate) cut(&box, plan, plan->shared_axis, thread, threads);
         run_box(plan, &box, (char *)box.scratch + SCRATCH_BYTES);
     }
+#ifdef __x86_64__
+    if (plan->streams) __asm__ volatile("sfence" ::: "memory");  // Streaming stores are not ordered with others.
+#endif
 }
 
 typedef struct {
