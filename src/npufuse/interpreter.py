@@ -56,8 +56,15 @@ def store(target: torch.Tensor, value: torch.Tensor) -> None:
     target[once].copy_(value.expand(target.shape)[once])
 
 
+def column_totals(value: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The sum of a value over every axis of the loop nest but the last."""
+    return value.expand(shape).sum(dim=tuple(range(len(shape) - 1)))
+
+
 def interpret(kernel: Kernel, operands: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
     """Does to `operands` what one launch of `kernel` does."""
     values = evaluate(kernel.body, kernel.reduced, operands, scalars)
     for operand, value in kernel.stores:
         store(operands[operand], values[value])
+    for operand, value in kernel.totals:
+        store(operands[operand], column_totals(values[value], operands[operand].shape))

@@ -28,7 +28,7 @@ def _traffic(work: Work) -> int:
     views: Sequence[View] = _views(work)
     if isinstance(work, KernelCall):
         loads = [instr.slot for instr in work.kernel.body if instr.prim == "load"]
-        views = [views[operand] for operand in (*loads, *[store.operand for store in work.kernel.stores])]
+        views = [views[operand] for operand in (*loads, *[store.operand for store in work.kernel.outputs])]
     return sum([view.numel * view.dtype.size for view in views])
 
 

@@ -71,6 +71,10 @@ class Kernel:
     Every reduction in `body` combines over all the reduced axes, and later values may use its result, at every element.
     A stored operand moves along every kept axis, and along either all reduced axes or none. Loads see memory as it was
     before the launch: a stored operand overlaps no other operand, but it may itself be loaded.
+
+    A row reduction with a kept axis, and with no reduced axis but the last, may also have `totals`. Each gives its
+    operand the sum of a float32 value over all the kept axes. That operand is float32, moves along the last axis alone,
+    overlaps no other and is not loaded. Such a kernel need not have `stores`.
     """
 
     reduced: tuple[bool, ...]
@@ -78,11 +82,16 @@ class Kernel:
     scalars: tuple[DType, ...]
     body: tuple[Instr, ...]
     stores: tuple[Store, ...]
+    totals: tuple[Store, ...] = ()
     name: str = field(default="npufuse_kernel", compare=False)  # A C identifier made from the names of the fused ops.
 
     @property
     def rank(self) -> int:
         return len(self.reduced)
+
+    @property
+    def outputs(self) -> tuple[Store, ...]:
+        return self.stores + self.totals
 
     @cached_property
     def reduced_mask(self) -> int:
@@ -119,6 +128,7 @@ class Kernel:
             inputs = ", ".join(f"v{arg}" for arg in instr.args) or instr.attr
             lines.append(f"  v{index}: {instr.dtype} = {instr.prim} {inputs}")
         lines += [f"  store {operand}, v{value}" for operand, value in self.stores]
+        lines += [f"  total {operand}, v{value}" for operand, value in self.totals]
         return "\n".join(lines)
 
 
@@ -146,3 +156,4 @@ class Limits:
     max_cost: int  # The sum of `prims.cost` over the body.
     strided_lanes: bool  # Whether an operand's step along the last axis may be `ANY`.
     max_matrix_side: int = 2**31 - 1  # The longest dense side of a matrix in a product.
+    max_totals: int = 0  # They also count as stores.

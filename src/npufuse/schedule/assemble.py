@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from npufuse.ir.axes import arrange
@@ -27,17 +28,9 @@ class KernelCall(NamedTuple):
 
 
 def assemble(group: Group, names: Sequence[str]) -> KernelCall:
-    builder = _Builder()
-    stored: dict[View, None] = {}
-    for task in sorted(group.members, key=lambda task: task.position):
-        stage = group.members[task]
-        assert isinstance(stage, Stage)
-        builder.add(stage)
-        if must_store(task, group.members):
-            stored[stage.store] = None
-
+    builder, stored = _join(group)
     operands = builder.operands
-    stores = tuple(Store(operands.setdefault(view, len(operands)), builder.memory[view]) for view in stored)
+    outputs = {view: Store(operands.setdefault(view, len(operands)), builder.memory[view]) for view in stored}
     shape, axes = arrange([*stored, *operands], group.reduced)
     if shape:
         views = tuple(view.remap(shape, axes) for view in operands)
@@ -49,10 +42,30 @@ def assemble(group: Group, names: Sequence[str]) -> KernelCall:
         operands=tuple(Operand(v.dtype, tuple(_STEPS.get(stride, Step.ANY) for stride in v.strides)) for v in views),
         scalars=tuple(dtype for _, dtype in builder.scalars),
         body=tuple(builder.body),
-        stores=stores,
+        stores=tuple(store for view, store in outputs.items() if not stored[view]),
+        totals=tuple(store for view, store in outputs.items() if stored[view]),
         name=_name([names[call] for call in calls]),
     )
     return KernelCall(kernel, views, tuple(slot for slot, _ in builder.scalars), calls)
+
+
+def reduced_pattern(group: Group) -> tuple[bool, ...]:
+    """The `reduced` of the kernel that a group with a reduction would become."""
+    builder, stored = _join(group)
+    _, axes = arrange([*stored, *builder.operands], group.reduced)
+    return tuple(group.reduced[axis] for axis, _ in axes)
+
+
+def _join(group: Group) -> tuple["_Builder", dict[View, bool]]:
+    """The members' bodies as one, and the views that are written, each with whether it is a total."""
+    builder, stored = _Builder(), {}
+    for task in sorted(group.members, key=lambda task: task.position):
+        stage, is_total = group.members[task], task in group.totals
+        assert isinstance(stage, Stage)
+        builder.add(replace(stage, body=stage.body[:-1]) if is_total else stage)  # A total takes the sum's terms.
+        if must_store(task, group.members):
+            stored[stage.store] = is_total
+    return builder, stored
 
 
 class _Builder:

@@ -22,6 +22,7 @@ class Group:
     reduced: tuple[bool, ...]
     cost: int
     scalars: int
+    totals: frozenset[Task] = frozenset()  # The members that sum over the kept axes instead of the reduced ones.
     successors: set["Group"] = field(default_factory=set)
     predecessors: set["Group"] = field(default_factory=set)
 
@@ -54,7 +55,7 @@ def absorb(group: Group, own_link: View, other: Group, other_link: View, limits:
     shape, reduced, own_axes, other_axes = alignment
     own, added = _remapped(group, shape, own_axes), _remapped(other, shape, other_axes)
     members = own | added
-    if _clash(own, added) or not _fits(members, reduced, limits):
+    if _clash(own, added) or not fits(members, reduced, limits):
         return False
     group.members, group.shape, group.reduced = members, shape, reduced
     group.cost += other.cost
@@ -143,7 +144,7 @@ def _clash(first: dict[Task, Node], second: dict[Task, Node]) -> bool:
     return False
 
 
-def _fits(members: dict[Task, Node], reduced: tuple[bool, ...], limits: Limits) -> bool:
+def fits(members: dict[Task, Node], reduced: tuple[bool, ...], limits: Limits) -> bool:
     views = [view for node in members.values() for view in (node.store, *node.loads)]
     if not is_loadable(views, reduced, limits):
         return False

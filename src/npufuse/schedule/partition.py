@@ -1,6 +1,7 @@
 """Partitions tasks into groups, and puts the groups in an order that they can run in."""
 
 import heapq
+from collections.abc import Callable
 from math import prod
 
 from npufuse.ir.kernel import Limits
@@ -8,9 +9,12 @@ from npufuse.ir.stage import Stage
 from npufuse.ir.view import View, same_elements
 from npufuse.schedule.dependencies import Task
 from npufuse.schedule.group import Group, absorb
+from npufuse.schedule.totals import MIN_ELEMENTS, absorb_totals, split_totals
 
 MAX_SEARCH = 256  # Groups visited in a search for a cycle before one is assumed. This keeps planning linear.
 MAX_SIBLINGS = 3  # Earlier users of a buffer with which a stage tries to share a kernel.
+
+_Absorb = Callable[[Group, View, Group, View, Limits], bool]
 
 
 def partition(tasks: list[Task], limits: Limits) -> list[Group]:
@@ -29,7 +33,14 @@ def partition(tasks: list[Task], limits: Limits) -> list[Group]:
                 earlier = users.setdefault((view.buffer, numel), [])
                 any(groups.merge(*sibling, task, slot) for sibling in reversed(earlier[-MAX_SIBLINGS:]))
                 earlier.append((task, slot))
-    return groups.in_order()
+    # Totals go last, since they cost a launch or two that no other merge does.
+    for (_, numel), sharers in users.items():
+        if limits.max_totals and numel >= MIN_ELEMENTS:
+            links = list({groups.of[link[0]]: link for link in sharers if any(groups.of[link[0]].reduced)}.values())
+            for index, link in enumerate(links):
+                for sibling in reversed(links[max(index - MAX_SIBLINGS, 0) : index]):
+                    groups.merge(*sibling, *link, absorb_totals)
+    return [part for group in groups.in_order() for part in split_totals(group)]
 
 
 class _Groups:
@@ -41,14 +52,14 @@ class _Groups:
                 group.predecessors.add(self.of[earlier])
                 self.of[earlier].successors.add(group)
 
-    def merge(self, earlier: Task, earlier_slot: int, later: Task, later_slot: int) -> bool:
+    def merge(self, earlier: Task, earlier_slot: int, later: Task, later_slot: int, join: _Absorb = absorb) -> bool:
         """Tries to unite two tasks' groups, aligned by one view of each: a load's slot, or -1 for the store."""
         first, second = self.of[earlier], self.of[later]
         if first is second:
             return True
         if _has_detour(first, second) or _has_detour(second, first):
             return False
-        if not absorb(first, self._view(earlier, earlier_slot), second, self._view(later, later_slot), self.limits):
+        if not join(first, self._view(earlier, earlier_slot), second, self._view(later, later_slot), self.limits):
             return False
         for task in second.members:
             self.of[task] = first

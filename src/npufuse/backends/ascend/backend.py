@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from npufuse.backends.ascend import parameters
+from npufuse.backends.ascend import parameters, totals
 from npufuse.backends.ascend.body import Body
 from npufuse.backends.ascend.buffers import Buffers
 from npufuse.backends.ascend.limits import LIMITS
@@ -59,7 +59,8 @@ class AscendProgram:
         buffers = Buffers(self._body)
         self._footprint = buffers.footprint
         self._binary = runtime.build(render(self._body, buffers), kernel.name)
-        self.compiled = self._binary.compiled
+        self._closing = AscendProgram(totals.closing_kernel(len(kernel.totals)), runtime) if kernel.totals else None
+        self.compiled: bool = self._binary.compiled or bool(self._closing and self._closing.compiled)
 
     def bind(self, geometry: Geometry, *, cores: int | None = None, prefer_split: bool = False) -> Launch:
         """The keywords let a trial of the kernel reach, on little data, the paths that only large data takes."""
@@ -72,8 +73,11 @@ class AscendProgram:
             dtype.size * (1 + sum((size - 1) * stride for size, stride in zip(geometry.sizes, strides, strict=True)))
             for (dtype, _), strides in zip(body.kernel.operands, geometry.strides, strict=True)
         ]
+        partial_rows = totals.PartialRows(body.kernel.totals, tiling.runs, geometry.sizes[-1])
+        for total in body.kernel.totals:
+            lengths[total.operand] = partial_rows.nbytes
         loaded = [access.operand for access in (*body.streamed, *body.held)]
-        stored = [store.operand for store in body.kernel.stores]
+        stored = [store.operand for store in body.kernel.outputs]
 
         def launch(addresses: Sequence[int], scalars: Sequence[float]) -> int:
             workspace = runtime.workspace(workspace_bytes) if workspace_bytes else None
@@ -85,4 +89,6 @@ class AscendProgram:
                 binary.launch(blocks, arguments + rest, readable, writable)
             return len(launches)
 
-        return launch
+        if self._closing is None:
+            return launch
+        return partial_rows.around(launch, self._closing.bind(partial_rows.geometry, cores=cores), runtime.workspace)

@@ -71,14 +71,15 @@ class Body:
 
         depths = kernel.depths
         per_element = [store for store in kernel.stores if kernel.is_per_element(store)]
-        self.depth = max(depths[store.value] for store in kernel.stores)
+        self.depth = max(depths[store.value] for store in kernel.outputs)
         # Until the last pass, an operand that is updated in place must keep its old values.
-        self.last_pass = max([0, self.depth - 1] + [depths[store.value] for store in per_element])
-        levels = self._find_levels(
-            [(s.value, self.last_pass if s in per_element else self.depth) for s in kernel.stores]
-        )
+        swept = [*per_element, *kernel.totals]
+        self.last_pass = max([0, self.depth - 1] + [depths[store.value] for store in swept])
+        levels = self._find_levels([(s.value, self.last_pass if s in swept else self.depth) for s in kernel.outputs])
         for value in sorted(levels):
             self._lower(value, levels[value])
+        for total in kernel.totals:
+            self._add_to_total(*total)
         for store in kernel.stores:
             if store in per_element:
                 self._store(*store, self._consumer(self.last_pass), self.element_stores)
@@ -243,6 +244,11 @@ class Body:
         merge = self._section((level, 0), self._kept_axes, ["walk.partials", "visit.first", f"visit.pass >= {level}"])
         merge.code.call(f"mergePartials{kind}", result, code.fresh(FLOAT), *context, written=2)
         return result
+
+    def _add_to_total(self, operand: int, value: int) -> None:
+        consumer = self._consumer(self.last_pass)
+        sums, terms = Lanes(consumer.code, FLOAT, Register(TILE, kept=True)), self._get(value, consumer).filled()
+        consumer.code.call("addToTotal", sums, terms, "walk", "visit", f"address{operand}")
 
     def _spacing(self, access: Access) -> str:
         return f"spacing({access.dtype.size}, rows, {self._row_stride(access)})"

@@ -23,4 +23,5 @@ LIMITS = Limits(
     max_cost=300,  # The instruction cache holds 32 KiB.
     strided_lanes=False,  # A transfer moves contiguous runs; a gather would take 32 bytes on chip per element.
     max_matrix_side=65280,
+    max_totals=4,  # Each keeps a tile on chip.
 )

@@ -9,7 +9,10 @@ from npufuse.ir.kernel import Geometry, Kernel
 
 # The fields of `LoopAxis` and `TileWalk` in prelude/walk.h that come from the host, in their order there.
 AXIS_FIELDS = ("size", "extent", "tiles", "pace")
-WALK_FIELDS = ("rowAxis", "rows", "pitch", "jobs", "sweeps", "parts", "partials", "firstPass", "passes", "closing")
+WALK_FIELDS = (
+    *("rowAxis", "rows", "pitch", "jobs", "sweeps", "parts"),
+    *("runs", "partials", "firstPass", "passes", "closing"),
+)
 
 
 def declarations(kernel: Kernel) -> list[list[str]]:
@@ -45,7 +48,7 @@ def launches(body: Body, geometry: Geometry, tiling: Tiling) -> list[tuple[int, 
     shared += [0 if row_axis is None else 1 << row_axis, tiling.rows, tiling.pitch, tiling.jobs]
 
     def launch(sweeps: int, cores: int, first_pass: int, passes: int, closing: bool) -> tuple[int, bytes]:
-        numbers = [*shared, sweeps, cores, parts if parts > 1 else 0, first_pass, passes, closing]
+        numbers = [*shared, sweeps, cores, tiling.runs, parts if parts > 1 else 0, first_pass, passes, closing]
         return tiling.teams * cores, struct.pack(f"<{len(numbers)}q", *numbers)
 
     passes = body.last_pass + 1

@@ -30,7 +30,7 @@ def render(body: Body, buffers: Buffers) -> str:
         "// Each round starts to read the next tile, then computes the one that the round before it read.",
         *block("for (int64_t number = 0; number <= walk.visits; ++number)", loop),
     ]
-    helpers = prelude("folds.h") if body.reductions else prelude()
+    helpers = prelude("folds.h") if body.reductions or kernel.totals else prelude()
     return helpers + render_function("__vector__", kernel.name, declarations(kernel), lines)
 
 
@@ -96,8 +96,9 @@ def render_visit(body: Body, buffers: Buffers) -> Iterator[str]:
     if body.streamed:
         yield f"LocalTensor<uint8_t> {INPUTS} = inputQueue.DeQue<uint8_t>();"
         yield from _views(buffers, INPUTS)
-    yield f"LocalTensor<uint8_t> {OUTPUTS} = outputQueue.AllocTensor<uint8_t>();"
-    yield from _views(buffers, OUTPUTS)
+    if body.kernel.stores:
+        yield f"LocalTensor<uint8_t> {OUTPUTS} = outputQueue.AllocTensor<uint8_t>();"
+        yield from _views(buffers, OUTPUTS)
     for index, section in enumerate(body.sections):
         statements = list(buffers.statements(section.code))
         if statements:
@@ -105,7 +106,11 @@ def render_visit(body: Body, buffers: Buffers) -> Iterator[str]:
             yield from block(_guard(" && ".join(conditions)), [_extent(section), *statements])
     if body.streamed:
         yield f"inputQueue.FreeTensor({INPUTS});"
+    if body.kernel.stores:
+        yield from _writes(body, buffers)
 
+
+def _writes(body: Body, buffers: Buffers) -> Iterator[str]:
     yield f"outputQueue.EnQue({OUTPUTS});"
     yield f"{OUTPUTS} = outputQueue.DeQue<uint8_t>();"
     is_due = f"visit.consumes({body.last_pass})" if body.kernel.reduced_mask else ""

@@ -16,6 +16,9 @@ from npufuse.ir.kernel import Geometry
 
 MAX_ROWS = 248  # An instruction repeats at most 255 times: once for each row, or for each 64 lanes of one.
 MAX_COLUMNS = 127 * LANE_GROUP
+# The terms of a total that are added one after another. So few stay within a part in a million, and a compensated sum
+# would keep a second tile on chip.
+MAX_RUN = 64
 _BLOCK_BYTES = 32
 _LONGEST_GAP = 2**32 - 1
 
@@ -34,8 +37,13 @@ class Tiling(NamedTuple):
     paces: tuple[int, ...]
     jobs: int
     sweeps: int
-    teams: int  # Each takes a run of jobs.
+    teams: int  # Each takes consecutive jobs.
     parts: int  # The cores in a team. More than one share the sweeps of a job, with a launch for each pass.
+
+    @property
+    def runs(self) -> int:
+        """The partial rows of each total. A core's sums outlast a job only if the next tile has the same columns."""
+        return self.jobs if self.sweeps > 1 else self.teams * divide_up(self.jobs, self.teams * MAX_RUN)
 
 
 def choose_tiling(body: Body, footprint: Room, geometry: Geometry, cores: int, prefer_split: bool) -> Tiling:
@@ -133,6 +141,8 @@ class _Planner:
         total = sum(self._transfer(each, tiling) * visits * passes(each) for each in body.streamed)
         total += sum(self._transfer(each, tiling) * visits for each in body.element_stores)
         total += sum(self._transfer(each, tiling) * jobs for each in body.row_stores)
+        partial_rows = divide_up(tiling.runs, tiling.teams) * divide_up(tiling.sweeps, tiling.parts)
+        total += len(body.kernel.totals) * partial_rows * (_TRANSFER_PRICE + 2 * 4 * tiling.extents[-1])
         for access in body.held:
             moving = [at for at, axis in enumerate(self.order) if access.span >> axis & 1 and tiling.tiles[axis] > 1]
             reuse = prod(tiling.tiles[axis] for axis in self.order[max(moving, default=-1) + 1 :])

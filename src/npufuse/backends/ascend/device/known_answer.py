@@ -148,7 +148,7 @@ class _Attempt:
         operands = [operand.expand(sizes) for operand in self._inputs[: len(kernel.operands)]]
         tolerances = None
         for index, answer in enumerate(reference.answers(kernel, operands, self._scalars)):
-            slot = kernel.stores[index].operand
+            slot = kernel.outputs[index].operand
             result = outputs[slot].double().expand(sizes)
             error = reference.distance(result, answer)
             if outputs[slot].is_floating_point():
@@ -160,6 +160,6 @@ class _Attempt:
                     return (
                         f"operand {slot} has {float(result[at]):.9g} at {at}, and the host has {float(answer[at]):.9g}"
                     )
-        for slot, _ in kernel.stores:
+        for slot, _ in kernel.outputs:
             self._inputs[slot].copy_(outputs[slot])
         return None if torch.equal(self._memory, after) else "it wrote outside its results"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from npufuse.interpreter import evaluate
+from npufuse.interpreter import column_totals, evaluate
 from npufuse.ir.kernel import Instr, Kernel
 from npufuse.ir.prims import BOOL, F32, I32, DType
 
@@ -21,17 +21,17 @@ _ABSOLUTE_ERROR = frozenset({"log", "tanh", "erf", "erfc", "sin", "cos"})  # The
 
 
 def answers(kernel: Kernel, operands: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
-    """The value of each store, in float64."""
-    return _Variant(kernel, [0.0] * len(kernel.body)).evaluate(operands, scalars)
+    """The value of each output, in float64."""
+    return _Variant(kernel, [0.0] * (len(kernel.body) + len(kernel.totals))).evaluate(operands, scalars)
 
 
 def tolerances(kernel: Kernel, operands: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
-    """For each store, the distance from its answer that inexact instructions can explain."""
+    """For each output, the distance from its answer that inexact instructions can explain."""
     exact = answers(kernel, operands, scalars)
     spreads = [torch.zeros_like(answer) for answer in exact]
     for seed in range(3):
         generator = random.Random(seed)
-        nudges = [NUDGE * generator.uniform(0.5, 1) * generator.choice((-1, 1)) for _ in kernel.body]
+        nudges = [NUDGE * generator.uniform(0.5, 1) * generator.choice((-1, 1)) for _ in kernel.body + kernel.totals]
         for sign in (1, -1):  # A value on the edge of a step crosses it in one of the two directions.
             nudged = _Variant(kernel, [sign * nudge for nudge in nudges]).evaluate(operands, scalars)
             spreads = [torch.maximum(s, distance(a, b)) for s, a, b in zip(spreads, exact, nudged, strict=True)]
@@ -45,19 +45,27 @@ def distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 class _Variant:
-    """A kernel's body with the device's saturating casts, and with each inexact result off by its nudge."""
+    """A kernel's body with the device's saturating casts, and with each inexact result off by its nudge.
+
+    There is one nudge for each value, and then one for each total.
+    """
 
     def __init__(self, kernel: Kernel, nudges: Sequence[float]) -> None:
         self._reduced = kernel.reduced
         self._body: list[Instr] = []
         positions: list[int] = []
-        for instr, nudge in zip(kernel.body, nudges, strict=True):
+        for instr, nudge in zip(kernel.body, nudges, strict=False):
             positions.append(self._translate(instr._replace(args=tuple(positions[arg] for arg in instr.args)), nudge))
         self._stored = [positions[store.value] for store in kernel.stores]
+        self._totals = [(positions[total.value], nudges[at]) for at, total in enumerate(kernel.totals, len(positions))]
 
     def evaluate(self, operands: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
         values = evaluate(self._body, self._reduced, operands, scalars)
-        return [values[position].double().expand(operands[0].shape) for position in self._stored]
+        shape, results = operands[0].shape, [values[position].double() for position in self._stored]
+        for position, nudge in self._totals:
+            terms = values[position].double()
+            results.append(column_totals(terms + nudge * terms.abs() if nudge else terms, shape))
+        return [result.expand(shape) for result in results]
 
     def _translate(self, instr: Instr, nudge: float) -> int:
         value = self._emit(instr.prim, *instr.args, dtype=instr.dtype, attr=instr.attr)

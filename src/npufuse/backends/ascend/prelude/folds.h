@@ -129,3 +129,22 @@ __aicore__ inline void mergePartials(const LocalTensor<float>& result, const Loc
   foldRows<kind>(tile, walk.partials, pitch);
   copyLanes(result, tile, lanes);
 }
+
+// Adds a tile to the sums of its run. The run's last job folds them into the run's own row of `partialRows`.
+template <int rank>
+__aicore__ inline void addToTotal(const LocalTensor<float>& sums, const LocalTensor<float>& terms,
+                                  const TileWalk<rank>& walk, const Visit<rank>& visit, GM_ADDR partialRows) {
+  const int64_t run = ((visit.job + 1) * walk.runs - 1) / walk.jobs;
+  if (visit.job == run * walk.jobs / walk.runs) {
+    Duplicate(sums, 0.0f, static_cast<int32_t>(walk.rows * walk.pitch));
+    PipeBarrier<PIPE_V>();
+  }
+  Add(sums, sums, terms, static_cast<int32_t>((visit.rows - 1) * walk.pitch + visit.columns));
+  if (visit.job + 1 < (run + 1) * walk.jobs / walk.runs) return;
+  PipeBarrier<PIPE_V>();
+  foldRows<Folding::sum>(sums, walk.rows, walk.pitch);
+  const int64_t offset = run * roundUp(walk.axes[rank - 1].size, laneGroup) + visit.origin[rank - 1];
+  handOver<HardEvent::V_MTE3>();
+  writeTile(sums, partialRows, offset, 1, 0, visit.columns, 0);
+  handOver<HardEvent::MTE3_V>();
+}

@@ -34,6 +34,7 @@ template <int rank> struct TileWalk {
   int64_t rowAxis;      // The bit of the axis along which a tile's rows lie, or 0 if it has one row.
   int64_t rows, pitch;  // Of a full tile. The pitch is the lanes from one row to the next on chip.
   int64_t jobs, sweeps, parts;
+  int64_t runs;      // Of consecutive jobs, each on one core. A run leaves one partial row of each total.
   int64_t partials;  // How many partial results each reduction of a job has in the workspace, or 0.
   int64_t firstPass, passes;
   int64_t closing;  // Whether this launch finishes its jobs.

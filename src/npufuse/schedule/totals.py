@@ -1,0 +1,80 @@
+"""Moves sums over columns into a kernel that reduces the rows of the same elements, as a norm's backward has both.
+
+The two groups are united whole, which keeps the graph of groups simple. The stages with one value for each column, such
+as the cast of a sum, are split off at the end and run right after the rest.
+"""
+
+from dataclasses import replace
+from math import prod
+
+from npufuse.ir.kernel import Limits
+from npufuse.ir.prims import F32
+from npufuse.ir.stage import Node, Stage
+from npufuse.ir.view import View, same_elements
+from npufuse.schedule.assemble import reduced_pattern
+from npufuse.schedule.dependencies import Task
+from npufuse.schedule.group import Group, absorb, fits
+
+MIN_ELEMENTS = 1 << 18  # With fewer, the further launches cost more than the pass over memory that is saved.
+MIN_ROWS = 256  # Every core writes a partial row, which is then read again. With fewer rows that is no saving.
+
+
+def absorb_totals(group: Group, own_link: View, other: Group, other_link: View, limits: Limits) -> bool:
+    """As `absorb`, for two groups that reduce. One reduces rows, and one has totals or sums that can become totals."""
+    is_whole = prod(group.shape) == own_link.numel == prod(other.shape)
+    if not is_whole or not same_elements(own_link, other_link):
+        return False
+    if not (_reduces_rows(group, own_link) or _reduces_rows(other, other_link)):
+        return False
+    united, added = _over_rows(group, own_link), _over_rows(other, other_link)
+    united.totals |= added.totals
+    if not 0 < len(united.totals) <= limits.max_totals or not all(_is_float_sum(task.node) for task in united.totals):
+        return False
+    if prod(size for size, flag in zip(united.shape, united.reduced, strict=True) if not flag) < MIN_ROWS:
+        return False
+    if not absorb(united, own_link, added, other_link, limits) or not _can_run(united, limits):
+        return False
+    group.members, group.shape, group.reduced = united.members, united.shape, united.reduced
+    group.cost, group.scalars, group.totals = united.cost, united.scalars, united.totals
+    return True
+
+
+def split_totals(group: Group) -> list[Group]:
+    """The kernels that a group runs as, in order."""
+    if not group.totals:
+        return [group]
+    axes = tuple((axis, 1) for axis, flag in enumerate(group.reduced) if flag)
+    shape = tuple(group.shape[axis] for axis, _ in axes)
+    columnwise: dict[Task, Node] = {
+        task: node.remap(shape, axes)
+        for task, node in group.members.items()
+        if isinstance(node, Stage) and not node.reduces and tuple(map(bool, node.store.strides)) == group.reduced
+    }
+    rows = replace(group, members={task: node for task, node in group.members.items() if task not in columnwise})
+    return [rows, Group(columnwise, shape, (False,) * len(shape), 0, 0)] if columnwise else [rows]
+
+
+def _reduces_rows(group: Group, link: View) -> bool:
+    return bool(group.totals) or group.reduced[link.moving_axes()[-1]]
+
+
+def _over_rows(group: Group, link: View) -> Group:
+    """A copy that reduces rows. If the group reduces columns, its reductions are the copy's totals."""
+    if _reduces_rows(group, link):
+        return replace(group)
+    reductions = frozenset(task for task, node in group.members.items() if isinstance(node, Stage) and node.reduces)
+    return replace(group, reduced=tuple(not flag for flag in group.reduced), totals=reductions)
+
+
+def _is_float_sum(node: Node) -> bool:
+    return isinstance(node, Stage) and node.body[-1].prim == "reduce_sum" and node.store.dtype is F32
+
+
+def _can_run(group: Group, limits: Limits) -> bool:
+    rows, *_ = parts = split_totals(group)
+    late = group.totals | (group.members.keys() - rows.members.keys())
+    if any(not late.isdisjoint([*task.after, *[source for _, source in task.sources]]) for task in rows.members):
+        return False
+    if not all(fits(part.members, part.reduced, limits) for part in parts):
+        return False
+    return not any(reduced_pattern(rows)[:-1])
