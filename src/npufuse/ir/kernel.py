@@ -1,6 +1,6 @@
 """The size-free kernel: what the scheduler produces and a backend renders."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -157,3 +157,5 @@ class Limits:
     strided_lanes: bool  # Whether an operand's step along the last axis may be `ANY`.
     max_matrix_side: int = 2**31 - 1  # The longest dense side of a matrix in a product.
     max_totals: int = 0  # They also count as stores.
+    # Whether a kernel with totals reads a row of this length only once. If not, it is better off without them.
+    holds_row: Callable[[Kernel, int], bool] = lambda kernel, columns: True

@@ -27,8 +27,17 @@ class KernelCall(NamedTuple):
         return Geometry(self.views[0].shape, tuple(view.strides for view in self.views))
 
 
-def assemble(group: Group, names: Sequence[str]) -> KernelCall:
-    builder, stored = _join(group)
+def assemble(group: Group, names: Sequence[str] = ()) -> KernelCall:
+    """`names` has the op of each recorded call. Without it, the kernel gets a plain name."""
+    builder = _Builder()
+    stored: dict[View, bool] = {}  # Whether each is a total.
+    for task in sorted(group.members, key=lambda task: task.position):
+        stage, is_total = group.members[task], task in group.totals
+        assert isinstance(stage, Stage)
+        builder.add(replace(stage, body=stage.body[:-1]) if is_total else stage)  # A total takes the sum's terms.
+        if must_store(task, group.members):
+            stored[stage.store] = is_total
+
     operands = builder.operands
     outputs = {view: Store(operands.setdefault(view, len(operands)), builder.memory[view]) for view in stored}
     shape, axes = arrange([*stored, *operands], group.reduced)
@@ -44,28 +53,9 @@ def assemble(group: Group, names: Sequence[str]) -> KernelCall:
         body=tuple(builder.body),
         stores=tuple(store for view, store in outputs.items() if not stored[view]),
         totals=tuple(store for view, store in outputs.items() if stored[view]),
-        name=_name([names[call] for call in calls]),
+        name=_name([names[call] for call in calls if names]),
     )
     return KernelCall(kernel, views, tuple(slot for slot, _ in builder.scalars), calls)
-
-
-def reduced_pattern(group: Group) -> tuple[bool, ...]:
-    """The `reduced` of the kernel that a group with a reduction would become."""
-    builder, stored = _join(group)
-    _, axes = arrange([*stored, *builder.operands], group.reduced)
-    return tuple(group.reduced[axis] for axis, _ in axes)
-
-
-def _join(group: Group) -> tuple["_Builder", dict[View, bool]]:
-    """The members' bodies as one, and the views that are written, each with whether it is a total."""
-    builder, stored = _Builder(), {}
-    for task in sorted(group.members, key=lambda task: task.position):
-        stage, is_total = group.members[task], task in group.totals
-        assert isinstance(stage, Stage)
-        builder.add(replace(stage, body=stage.body[:-1]) if is_total else stage)  # A total takes the sum's terms.
-        if must_store(task, group.members):
-            stored[stage.store] = is_total
-    return builder, stored
 
 
 class _Builder:

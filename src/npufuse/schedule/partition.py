@@ -36,10 +36,7 @@ def partition(tasks: list[Task], limits: Limits) -> list[Group]:
     # Totals go last, since they cost a launch or two that no other merge does.
     for (_, numel), sharers in users.items():
         if limits.max_totals and numel >= MIN_ELEMENTS:
-            links = list({groups.of[link[0]]: link for link in sharers if any(groups.of[link[0]].reduced)}.values())
-            for index, link in enumerate(links):
-                for sibling in reversed(links[max(index - MAX_SIBLINGS, 0) : index]):
-                    groups.merge(*sibling, *link, absorb_totals)
+            groups.merge_totals(sharers)
     return [part for group in groups.in_order() for part in split_totals(group)]
 
 
@@ -72,6 +69,14 @@ class _Groups:
         first.successors = (first.successors | second.successors) - {first, second}
         first.predecessors = (first.predecessors | second.predecessors) - {first, second}
         return True
+
+    def merge_totals(self, sharers: list[tuple[Task, int]]) -> None:
+        """Tries to unite the groups that reduce, among those of these users of one buffer."""
+        by_place = {(self.of[task], self._view(task, slot).offset): (task, slot) for task, slot in sharers}
+        links = [link for (group, _), link in by_place.items() if any(group.reduced)]
+        for index, link in enumerate(links):
+            for sibling in reversed(links[max(index - MAX_SIBLINGS, 0) : index]):
+                self.merge(*sibling, *link, absorb_totals)
 
     def _view(self, task: Task, slot: int) -> View:
         node = self.of[task].members[task]

@@ -11,12 +11,13 @@ from npufuse.ir.kernel import Limits
 from npufuse.ir.prims import F32
 from npufuse.ir.stage import Node, Stage
 from npufuse.ir.view import View, same_elements
-from npufuse.schedule.assemble import reduced_pattern
+from npufuse.schedule.assemble import assemble
 from npufuse.schedule.dependencies import Task
 from npufuse.schedule.group import Group, absorb, fits
 
 MIN_ELEMENTS = 1 << 18  # With fewer, the further launches cost more than the pass over memory that is saved.
-MIN_ROWS = 256  # Every core writes a partial row, which is then read again. With fewer rows that is no saving.
+# For each total, some 40 cores write a row of floats that is read again. That is as many bytes as so many 16-bit rows.
+MIN_ROWS_PER_TOTAL = 160
 
 
 def absorb_totals(group: Group, own_link: View, other: Group, other_link: View, limits: Limits) -> bool:
@@ -30,9 +31,10 @@ def absorb_totals(group: Group, own_link: View, other: Group, other_link: View, 
     united.totals |= added.totals
     if not 0 < len(united.totals) <= limits.max_totals or not all(_is_float_sum(task.node) for task in united.totals):
         return False
-    if prod(size for size, flag in zip(united.shape, united.reduced, strict=True) if not flag) < MIN_ROWS:
+    rows = prod(size for size, flag in zip(united.shape, united.reduced, strict=True) if not flag)
+    if rows < MIN_ROWS_PER_TOTAL * len(united.totals):
         return False
-    if not absorb(united, own_link, added, other_link, limits) or not _can_run(united, limits):
+    if not absorb(united, own_link, added, other_link, limits) or not _is_viable(united, limits):
         return False
     group.members, group.shape, group.reduced = united.members, united.shape, united.reduced
     group.cost, group.scalars, group.totals = united.cost, united.scalars, united.totals
@@ -70,11 +72,12 @@ def _is_float_sum(node: Node) -> bool:
     return isinstance(node, Stage) and node.body[-1].prim == "reduce_sum" and node.store.dtype is F32
 
 
-def _can_run(group: Group, limits: Limits) -> bool:
+def _is_viable(group: Group, limits: Limits) -> bool:
     rows, *_ = parts = split_totals(group)
-    late = group.totals | (group.members.keys() - rows.members.keys())
+    late = group.totals | (group.members.keys() - rows.members.keys())  # These end only after the last row.
     if any(not late.isdisjoint([*task.after, *[source for _, source in task.sources]]) for task in rows.members):
         return False
     if not all(fits(part.members, part.reduced, limits) for part in parts):
         return False
-    return not any(reduced_pattern(rows)[:-1])
+    call = assemble(rows)
+    return not any(call.kernel.reduced[:-1]) and limits.holds_row(call.kernel, call.geometry.sizes[-1])
