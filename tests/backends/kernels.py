@@ -23,7 +23,7 @@ class Builder:
 
     def __init__(self, axes):
         self.reduced = tuple(axis == "r" for axis in axes)
-        self.operands, self.scalars, self.body, self.stores = [], [], [], []
+        self.operands, self.scalars, self.body, self.stores, self.totals = [], [], [], [], []
 
     def dtype(self, value):
         return self.body[value].dtype
@@ -63,24 +63,39 @@ class Builder:
     def output(self, value, steps, dtype=None):
         self.store(self.operand(dtype or self.dtype(value), steps), value)
 
+    def total(self, value):
+        self.totals.append(Store(self.operand(F32, "0" * (len(self.reduced) - 1) + "1"), value))
+
     def kernel(self):
-        """The kernel, without the values that no store needs."""
-        live = {store.value for store in self.stores}
+        """The kernel, without the values that no output needs."""
+        live = {store.value for store in self.stores + self.totals}
         for value in reversed(range(len(self.body))):
             if value in live:
                 live.update(self.body[value].args)
         position = {value: index for index, value in enumerate(sorted(live))}
         body = [self.body[value]._replace(args=tuple(map(position.get, self.body[value].args))) for value in position]
-        stores = [Store(operand, position[value]) for operand, value in self.stores]
-        return Kernel(self.reduced, tuple(self.operands), tuple(self.scalars), tuple(body), tuple(stores))
+        stores, totals = (tuple(Store(o, position[value]) for o, value in each) for each in (self.stores, self.totals))
+        return Kernel(self.reduced, tuple(self.operands), tuple(self.scalars), tuple(body), stores, totals)
 
     def _append(self, prim, dtype, args=(), attr=0):
         self.body.append(Instr(prim, dtype, args, attr))
         return len(self.body) - 1
 
 
+def softmax(axes, steps):
+    builder = Builder(axes)
+    operand = builder.operand(F32, steps)
+    x = builder.load(operand)
+    e = builder.op("exp", builder.op("sub", x, builder.op("reduce_max", x)))
+    builder.store(operand, builder.op("div", e, builder.op("reduce_sum", e)))
+    return builder.kernel()
+
+
 def random_kernel(seed, pattern, limits):
-    """A kernel within `limits` that has exactly one right answer, in whatever order its sums are taken."""
+    """A kernel within `limits` that has exactly one right answer, in whatever order its sums are taken.
+
+    `pattern` is one of `PATTERNS` or, where the limits allow them, "totals".
+    """
     rng = random.Random(f"{pattern} {seed}")
     while True:
         kernel = _Generator(rng, pattern, limits).generate()
@@ -93,9 +108,9 @@ def _is_within(kernel, limits):
     computed = [instr for instr in kernel.body if instr.args and instr.prim != "cast"]
     return (
         kernel.rank <= limits.max_rank
-        and len(loaded | {store.operand for store in kernel.stores}) == len(kernel.operands)
+        and len(loaded | {store.operand for store in kernel.outputs}) == len(kernel.operands)
         and len(loaded) <= limits.max_loads
-        and len(kernel.stores) <= limits.max_stores
+        and len(kernel.outputs) <= limits.max_stores
         and len(kernel.scalars) <= limits.max_scalars
         and sum(cost(instr.prim) for instr in kernel.body) <= limits.max_cost
         and all(kernel.body[instr.args[-1]].dtype in limits.prims.get(instr.prim, ()) for instr in computed)
@@ -106,9 +121,13 @@ class _Generator:
     def __init__(self, rng, pattern, limits):
         self.rng, self.limits = rng, limits
         kept, reduced = "k" * rng.choice((0, 1, 1, 2)), "r" * rng.choice((1, 1, 2))
-        self.axes = {"pointwise": "k" * rng.randint(1, 4), "row": kept + reduced, "column": kept + reduced + "k"}[
-            pattern
-        ]
+        self.axes = {
+            "pointwise": "k" * rng.randint(1, 4),
+            "row": kept + reduced,
+            "column": kept + reduced + "k",
+            "totals": (kept or "k") + "r",
+        }[pattern]
+        self.total_count = rng.randint(1, limits.max_totals) if pattern == "totals" else 0
         self.builder = Builder(self.axes)
         wide = rng.random() < 0.3  # Most kernels have no 64-bit value, which lets a backend use more lanes.
         self.dtypes = sorted(dtype for dtype in limits.dtypes if wide or dtype.size < 8)
@@ -132,8 +151,10 @@ class _Generator:
             if rng.random() < 0.4:
                 self._store(rng.choice(self.values), per_element=True)
         for value in rows:
-            if rng.random() < 0.5 or not builder.stores:
+            if rng.random() < 0.5 or not (builder.stores or self.total_count):
                 self._store(value, per_element=False)
+        for _ in range(self.total_count):
+            builder.total(self._convert(self._whole(rng.choice([element, rng.choice(self.values + rows)])), F32))
         return builder.kernel()
 
     def _moves(self, shape):
@@ -178,9 +199,13 @@ class _Generator:
 
     def _reduce(self, value):
         prim, dtype = self.rng.choice(["reduce_sum", *sorted(REDUCTIONS)]), self.rng.choice(self.numbers)
-        if prim == "reduce_sum" and dtype.is_float:  # Small whole numbers add up without rounding.
-            value = self._convert(self.builder.cast(value, F32), I32)
+        if prim == "reduce_sum" and dtype.is_float:
+            value = self._whole(value)
         return self.builder.op(prim, self._convert(value, dtype))
+
+    def _whole(self, value):
+        """Small whole numbers add up without rounding."""
+        return self._convert(self.builder.cast(value, F32), I32)
 
     def _store(self, value, per_element):
         builder, candidates = self.builder, self.in_place[per_element]

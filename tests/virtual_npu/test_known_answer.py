@@ -18,6 +18,15 @@ def column_sum():
     return b.kernel()
 
 
+def rows_and_totals():
+    b = Builder("kr")
+    x = b.input(BF16, "s1")
+    share = b.op("div", x, b.op("reduce_sum", b.op("abs", x)))
+    b.output(share, "s1", BF16)
+    b.total(share)
+    return b.kernel()
+
+
 def touchy():
     """Turns last-bit differences into large ones, by cancelling and by stepping."""
     b = Builder("k")
@@ -33,6 +42,10 @@ def test_an_ill_conditioned_kernel_passes(monkeypatch):
     monkeypatch.setattr(known_answer.reference, "MARGIN", 0)
     with pytest.raises(BuildError):  # So it was the measured tolerance that let it pass.
         open_device(0).backend.build(touchy())
+
+
+def test_a_kernel_with_totals_passes():
+    assert open_device(0).backend.build(rows_and_totals())
 
 
 @pytest.mark.parametrize("make", [scale, row_sum, column_sum])
@@ -62,6 +75,7 @@ def test_the_trials_reach_many_cores_many_tiles_and_the_split(make):
         pytest.param(
             row_sum, r"\(part \+ 1\) \* sweeps", "(part + 1 - (part == 2)) * sweeps", r"sizes \(2, 50001\)", id="split"
         ),
+        pytest.param(rows_and_totals, r"Duplicate\(sums, 0", "Duplicate(sums, 1", "operand 2 has", id="totals"),
         pytest.param(
             scale, r"PipeBarrier<PIPE_V>\(\)", "(void)0", "could not be tested.*code 507035: .*core", id="core fault"
         ),

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from backends.kernels import PATTERNS, Builder, Memory, check_launch, layout, random_kernel, random_sizes
+from backends.kernels import PATTERNS, Builder, Memory, check_launch, layout, random_kernel, random_sizes, softmax
 
 from npufuse.backends.ascend.backend import AscendBackend
 from npufuse.backends.ascend.limits import LIMITS
@@ -36,21 +36,49 @@ def counts_of(kernel, geometry):
     return counts
 
 
-def softmax(axes, steps):
-    builder = Builder(axes)
-    operand = builder.operand(F32, steps)
-    x = builder.load(operand)
-    e = builder.op("exp", builder.op("sub", x, builder.op("reduce_max", x)))
-    builder.store(operand, builder.op("div", e, builder.op("reduce_sum", e)))
-    return builder.kernel()
-
-
 @pytest.mark.parametrize("seed", range(16))
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_random_kernel(pattern, seed):
     kernel = random_kernel(seed, pattern, LIMITS)
     sizes = [random_sizes(seed, kernel.rank, numel) for numel in (1, 300, 25_000)]
     check(kernel, *(layout(kernel, each, seed) for each in sizes), seed=seed)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_kernel_with_totals(seed):
+    kernel = random_kernel(seed, "totals", LIMITS)
+    sizes = [random_sizes(seed, kernel.rank, numel) for numel in (1, 300, 25_000)]
+    too_long = (*(2,) * (kernel.rank - 1), 9001)
+    check(kernel, *(layout(kernel, each, seed) for each in (*sizes, too_long)), seed=seed)
+
+
+def shifted_totals():
+    """A kernel with no store: the column totals of `x`, and of `x` less each row's minimum."""
+    builder = Builder("kr")
+    x = builder.input(F32, "s1")
+    builder.total(x)
+    builder.total(builder.op("sub", x, builder.op("reduce_min", x)))
+    return builder.kernel()
+
+
+def test_totals_ignore_padding_and_keep_special_values():
+    def prepare(x, *_):
+        x.round_()
+        x[0, 0], x[-1, 1], x[1, 2], x[2, 3], x[-1, 3] = math.nan, math.inf, math.inf, math.inf, -math.inf
+
+    kernel = shifted_totals()
+    launches = check(kernel, *(layout(kernel, shape) for shape in [(3, 5), (1001, 67), (3, 20_001)]), prepare=prepare)
+    assert set(launches) == {2, 3}  # The last shape's rows can be shared, with a launch for each pass.
+
+
+def test_totals_of_many_equal_rows_stay_accurate():
+    kernel = shifted_totals()
+    geometry = layout(kernel, (333, 3001))
+    memory = Memory(kernel, geometry)
+    x, total, _ = memory.operands
+    x.copy_(torch.rand(3001) + 1)  # Equal terms round the same way every time.
+    BACKEND.build(kernel).bind(geometry, cores=1)(memory.addresses, [])
+    torch.testing.assert_close(total[0], x.double().sum(0).float())
 
 
 @pytest.mark.parametrize("dtype", sorted(LIMITS.dtypes))

@@ -43,10 +43,8 @@ def test_every_block_is_covered(traffic):
 @pytest.mark.parametrize("name", SHRINKS)
 def test_counts(traffic, name):
     counts = traffic.measure(build(traffic, name, SHRINKS[name]))
-    # No kernel reduces both rows and columns. The weight's gradient takes a second one, and a tensor between the two.
-    passes = 5 / 3 if name == "rms_norm_backward" else 1
     assert counts.eager_ops == 0
-    assert counts.least_bytes <= counts.fused_bytes <= 1.1 * passes * counts.least_bytes < counts.unfused_bytes
+    assert counts.least_bytes <= counts.fused_bytes <= 1.1 * counts.least_bytes < counts.unfused_bytes
     assert counts.mean_transfer >= 8192
     assert counts.imbalance <= 1.15
     assert counts.scalar_accesses <= 40 * counts.launches

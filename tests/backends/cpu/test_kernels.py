@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from backends.kernels import PATTERNS, Builder, Memory, check_launch, layout, random_kernel, random_sizes
+from backends.kernels import PATTERNS, Builder, Memory, check_launch, layout, random_kernel, random_sizes, softmax
 
 from npufuse.backends.cpu import hints
 from npufuse.backends.cpu.backend import CpuBackend
@@ -50,15 +50,6 @@ def check(kernel, *geometries, **options):
 def reduction(prim, dtype, axes):
     builder = Builder(axes)
     builder.output(builder.op(prim, builder.input(dtype, "s1")), "10" if axes == "kr" else "01")
-    return builder.kernel()
-
-
-def softmax(axes, steps):
-    builder = Builder(axes)
-    operand = builder.operand(F32, steps)
-    x = builder.load(operand)
-    e = builder.op("exp", builder.op("sub", x, builder.op("reduce_max", x)))
-    builder.store(operand, builder.op("div", e, builder.op("reduce_sum", e)))
     return builder.kernel()
 
 
