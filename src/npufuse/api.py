@@ -43,7 +43,8 @@ class Fusion:
     def __exit__(self, *_: object) -> None:
         if self._blocks:
             # This thread has none if a generator that another thread started ends here.
-            block = next((block for block in reversed(open_blocks.stack) if block in self._blocks), self._blocks[-1])
+            own = [block for block in open_blocks.stack if block in self._blocks]
+            block = (own or self._blocks)[-1]
             self._blocks.remove(block)
             scope.leave(block)
 

@@ -183,10 +183,13 @@ _PLAIN_INCLUDED = _C.DispatchKeySet(_KEY.BackendSelect)
 _PLAIN_EXCLUDED = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_KEY.Python)
 
 
+dispatch_unseen: Callable[[], Any] = partial(_C._ForceDispatchKeyGuard, _PLAIN_INCLUDED, _PLAIN_EXCLUDED)
+
+
 @contextmanager
 def plain_kernels() -> Iterator[None]:
     """A context in which ops reach the device's kernels unseen: no modes, autograd, autocast, functorch or tracing."""
-    with _C.DisableTorchFunction(), _C._ForceDispatchKeyGuard(_PLAIN_INCLUDED, _PLAIN_EXCLUDED):
+    with functions_unseen(), dispatch_unseen():
         yield
 
 
@@ -206,8 +209,8 @@ class LightMode(DispatchMode):
 
 def remove_mode(mode: LightMode) -> None:
     """Takes it off this thread's stack wherever it is. `__exit__` would pop the top one, and set global flags."""
-    if mode_count():
-        _put_back([each for each in _take_modes() if each is not mode])
+    if mode_count() and (top := pop_mode(None)) is not mode:
+        _put_back([top, *[each for each in _take_modes() if each is not mode]])
 
 
 @contextmanager

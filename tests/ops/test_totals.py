@@ -1,7 +1,6 @@
 """Sums over columns that share a kernel with a reduction of the rows, and those that must not."""
 
 import math
-from functools import partial
 
 import pytest
 import torch
@@ -16,9 +15,15 @@ ROWS, COLUMNS = 525, 503  # Just enough elements to qualify.
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
 
-@pytest.fixture
-def parity(op_parity):
-    return partial(op_parity, backends="ascend-sim")
+@pytest.fixture(params=["cpu", "ascend-sim"])
+def parity(op_parity, request):
+    """On Ascend, one more launch adds up the cores' partial totals."""
+
+    def check(*args, launches=None, **options):
+        launches = launches and launches + (request.param == "ascend-sim")
+        op_parity(*args, backends=request.param, launches=launches, **options)
+
+    return check
 
 
 @pytest.fixture
@@ -47,8 +52,9 @@ def layer_norm_backward(grad, x, weight):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_rms_norm_backward(parity, totals, dtype):
-    x, weight = torch.randn(3, ROWS // 3, COLUMNS, dtype=dtype), torch.randn(COLUMNS, dtype=dtype)
-    parity(rms_norm, x.requires_grad_(), weight.requires_grad_(), launches=3)
+    x = (torch.randn(3, ROWS // 3, COLUMNS) * 16).round().to(dtype) / 16  # Its squares add up exactly in any order.
+    weight = torch.randn(COLUMNS, dtype=dtype)
+    parity(rms_norm, x.requires_grad_(), weight.requires_grad_(), launches=2)
     assert totals == [1, 0]
 
 
@@ -56,7 +62,7 @@ def test_rms_norm_backward(parity, totals, dtype):
 def test_layer_norm_backward_with_special_values(parity, totals, dtype):
     grad, x = whole(2, ROWS, COLUMNS, dtype=dtype)
     grad[0, 0], grad[-1, -1], grad[7, 3], grad[300, 3] = math.nan, math.inf, math.inf, -math.inf
-    parity(layer_norm_backward, grad, x, whole(COLUMNS, dtype=dtype), launches=3)
+    parity(layer_norm_backward, grad, x, whole(COLUMNS, dtype=dtype), launches=2)
     assert totals == [2, 0]
 
 
@@ -100,12 +106,12 @@ def rows_on_either_side(x, weight):
 
 @pytest.mark.parametrize("function", [accumulated, totals_alone, rows_on_either_side])
 def test_any_formula_merges(parity, totals, function):
-    parity(function, whole(ROWS, COLUMNS), whole(COLUMNS), exact=True, launches=3)
+    parity(function, whole(ROWS, COLUMNS), whole(COLUMNS), exact=True, launches=2)
     assert totals == [1, 0]
 
 
 def test_columns_that_are_dense_take_the_place_of_rows(parity, totals):
-    parity(both_ways, whole(ROWS, COLUMNS).t(), exact=True, launches=3)
+    parity(both_ways, whole(ROWS, COLUMNS).t(), exact=True, launches=2)
     assert totals == [1, 0]
 
 
@@ -114,7 +120,7 @@ def test_columns_that_are_dense_take_the_place_of_rows(parity, totals):
     [
         pytest.param(both_ways, (ROWS, 99), id="few elements"),
         pytest.param(both_ways, (99, 3001), id="few rows"),
-        pytest.param(both_ways, (161, 17_001), id="long rows"),
+        pytest.param(both_ways, (161, 33_001), id="long rows"),
         pytest.param(lambda x: (x.sum(1), x.amax(0)), (ROWS, COLUMNS), id="not a sum"),
         pytest.param(lambda x: (x * x.sum(0)).sum(1), (ROWS, COLUMNS), id="rows need the total"),
         pytest.param(lambda x: (x * x.sum(0).amax()).sum(1), (ROWS, COLUMNS), id="cycle"),

@@ -14,7 +14,7 @@ from npufuse.capture.plan import Plan
 from npufuse.capture.replay import replay
 from npufuse.capture.verify import run_verified
 from npufuse.refusal import Flush, Refusal
-from npufuse.torch_private import plain_kernels
+from npufuse.torch_private import dispatch_unseen, functions_unseen
 
 MAX_PLANS = 512
 MAX_PLANNED_CALLS = 1 << 15  # In all plans together.
@@ -62,7 +62,7 @@ def run_calls(calls: list[Call], reason: Flush) -> None:
     context = calls[0].context
     report = context.report
     start = perf_counter() - report.compile_seconds
-    with plain_kernels():
+    with functions_unseen(), dispatch_unseen():
         if context.device.is_host:
             _run(Batch(calls))
         else:

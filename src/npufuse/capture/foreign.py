@@ -45,7 +45,7 @@ def trust(parameter: torch.Tensor) -> None:
         storage = storage_of(parameter)
     except RuntimeError:  # It is sparse.
         return
-    if not storage.resizable():
+    if not (storage.resizable() or storage in _trusted):
         is_private(parameter, storage)
 
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ class Options:
         names = {name, member, registry.functional_name(name), registry.functional_name(member)}
         return names.isdisjoint(self.disable_ops) and (self.only_ops is None or not names.isdisjoint(self.only_ops))
 
-    @property
+    @cached_property
     def host_min_numel(self) -> int:
         return host(self.backend).backend.min_numel if self.min_numel is None else self.min_numel
 

@@ -157,5 +157,5 @@ class Limits:
     strided_lanes: bool  # Whether an operand's step along the last axis may be `ANY`.
     max_matrix_side: int = 2**31 - 1  # The longest dense side of a matrix in a product.
     max_totals: int = 0  # They also count as stores.
-    # Whether a kernel with totals reads a row of this length only once. If not, it is better off without them.
+    # Whether a row of this length fits beside a kernel's totals. The scheduler makes totals only where it does.
     holds_row: Callable[[Kernel, int], bool] = lambda kernel, columns: True

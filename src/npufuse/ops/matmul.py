@@ -17,10 +17,11 @@ aten = torch.ops.aten
 
 def _result_size(*args: torch.Tensor) -> int:
     """Large weights do not make a product worth deferring: only its result can be fused."""
-    left, right = args[-2:]
-    if left.dim() < 2 or right.dim() < 2:
+    left, right = args[-2].shape, args[-1].shape
+    if len(left) < 2 or len(right) < 2:
         return 0
-    return max(prod(left.shape[:-2]), prod(right.shape[:-2])) * left.shape[-2] * right.shape[-1]
+    batch = 1 if len(left) == len(right) == 2 else max(prod(left[:-2]), prod(right[:-2]))
+    return batch * left[-2] * right[-1]
 
 
 def _destination(trace: Trace, left: Array, right: Array, addend: Array | None = None) -> Array:

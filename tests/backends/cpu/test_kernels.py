@@ -61,6 +61,15 @@ def test_random_kernel(pattern, seed):
     check(kernel, *(layout(kernel, each, seed) for each in sizes), seed=seed)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_random_kernel_with_totals(seed):
+    kernel = random_kernel(seed, "totals", BACKEND.limits)
+    longest = max(columns for columns in range(1 << 15) if BACKEND.limits.holds_row(kernel, columns))
+    outer = (1,) * (kernel.rank - 2)
+    sizes = [(*outer, 1, 1), (*outer, 3, longest), (*[7] * len(outer), 301, 77)]
+    check(kernel, *(layout(kernel, each, seed) for each in sizes), seed=seed)
+
+
 @pytest.mark.parametrize("dtype", [F32, F64, I32, I64, BOOL])
 def test_every_prim_builds_and_agrees(dtype):
     prims = [prim for prim, dtypes in BACKEND.limits.prims.items() if dtype in dtypes and prim not in REDUCTIONS]

@@ -15,7 +15,7 @@ from npufuse.backends.compiler import HostCompiler
 from npufuse.backends.cpu import hints
 from npufuse.backends.cpu.passes import Passes
 from npufuse.backends.cpu.render import render, symbol
-from npufuse.backends.cpu.split import MAX_OPERANDS, MAX_RANK, split
+from npufuse.backends.cpu.split import MAX_OPERANDS, MAX_RANK, holds_row, split
 from npufuse.backends.cpu.staging import stage
 from npufuse.ir.kernel import Geometry, Kernel, Limits
 from npufuse.ir.prims import EVERY_DTYPE, PRIMS
@@ -48,6 +48,8 @@ class CpuBackend:
         max_scalars=48,
         max_cost=400,
         strided_lanes=True,
+        max_totals=4,
+        holds_row=holds_row,
     )
 
     def __init__(self) -> None:

@@ -20,6 +20,7 @@ class Pass:
 
     reductions: list[int]
     stores: list[Store]
+    totals: list[Store] = field(default_factory=list)
     values: list[int] = field(default_factory=list)  # The per-element values that it needs, in program order.
     fetched: set[int] = field(default_factory=set)  # Those of them that an earlier pass has saved.
     saved: list[int] = field(default_factory=list)
@@ -38,7 +39,7 @@ class Passes:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.last = kernel.rank - 1
-        self.live = self.needed([store.value for store in kernel.stores], range(len(kernel.body)))
+        self.live = self.needed([store.value for store in kernel.outputs], range(len(kernel.body)))
         self.reductions = [value for value in self.live if kernel.body[value].prim in REDUCTIONS]
 
         swept = kernel.reduced_mask or 1 << (self.last - self._repeats_costly_columns())
@@ -76,7 +77,7 @@ class Passes:
     @property
     def element_cost(self) -> int:
         """Roughly the additions that one point of the loop nest is worth."""
-        return sum(self._cost(each.values) + 2 * len(each.stores) + 2 * len(each.reductions) for each in self.passes)
+        return sum(self._cost(each.values) + 2 * len(self._roots(each)) for each in self.passes)
 
     def needed(self, roots: Iterable[int], among: Collection[int], given: Collection[int] = ()) -> list[int]:
         """The members of `among` that it takes to compute `roots`, in program order. `given` ones need no others."""
@@ -103,10 +104,13 @@ class Passes:
     def _plan_passes(self) -> list[Pass]:
         kernel, depths = self.kernel, self.kernel.depths
         stores = [store for store in kernel.stores if store not in self.final_stores]
-        count = max([depths[value] for value in self.reductions] + [depths[store.value] + 1 for store in stores] + [0])
+        count = max([depths[value] for value in self.reductions], default=0)
+        count = max([count, *(depths[store.value] + 1 for store in (*stores, *kernel.totals))])
         passes = [Pass([value for value in self.reductions if depths[value] == n + 1], []) for n in range(count)]
         if stores:
             passes[-1].stores = stores  # Until then, an operand that is updated in place must keep its old values.
+        if kernel.totals:
+            passes[-1].totals = list(kernel.totals)
 
         first_computed: dict[int, Pass] = {}
         for each in passes:
@@ -122,7 +126,8 @@ class Passes:
         return passes
 
     def _roots(self, each: Pass) -> list[int]:
-        return [self.kernel.body[value].args[0] for value in each.reductions] + [store.value for store in each.stores]
+        reduced = [self.kernel.body[value].args[0] for value in each.reductions]
+        return reduced + [store.value for store in (*each.stores, *each.totals)]
 
     def _is_worth_keeping(self, value: int, saved: Collection[int]) -> bool:
         if self.has_columns or not self.kernel.spans[value] >> self.last:

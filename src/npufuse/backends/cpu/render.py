@@ -7,7 +7,7 @@ from functools import reduce
 
 from npufuse.backends.cpu.passes import Pass, Passes
 from npufuse.backends.cpu.rounding import roundings
-from npufuse.ir.kernel import Instr, Kernel, Step, Store
+from npufuse.ir.kernel import Instr, Kernel, Step
 from npufuse.ir.prims import BF16, COMPARISONS, F32, F64, I64, REDUCTIONS, DType
 
 _SUFFIXES = dict(zip(DType, ("bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"), strict=True))
@@ -42,6 +42,7 @@ class _Renderer:
         self.last = kernel.rank - 1
         self.saved = [value for each in self.plan.passes for value in each.saved]
         self.roundings = roundings(kernel)
+        self.shares_rows = not kernel.totals  # Whether threads that cooperate take parts of each row, or whole rows.
         self.way = 0  # Which of the vectors that the innermost loop takes at a time is being written.
         self.lines: list[str] = []
         self.indent = 0
@@ -52,6 +53,7 @@ class _Renderer:
             self._arguments()
             self._last_tails()
             self._scratch()
+            self._start_totals()
             known = [value for value in sorted(self.plan.per_row) if not self.kernel.depths[value]]
             self._define(value for value in known if not self.kernel.spans[value])
             with self._loops(range(self.plan.swept[0]), known):
@@ -59,6 +61,7 @@ class _Renderer:
                     self._column_passes()
                 else:
                     self._row_passes()
+            self._store_totals()
         return "\n".join(self.lines) + "\n"
 
     def _includes(self) -> None:
@@ -69,7 +72,7 @@ class _Renderer:
         self._line('#include "vector.h"')
         if any(body[value].prim in _ELEMENTARY for value in self.plan.live):
             self._line('#include "elementary.h"')
-        if self.plan.reductions:
+        if self.plan.reductions or self.kernel.totals:
             self._line('#include "accumulators.h"')
         self._line("")
 
@@ -77,7 +80,7 @@ class _Renderer:
         """Copies the box into locals, since for all the compiler knows each store could change it."""
         rank = self.kernel.rank
         self._line(f"const int64_t {', '.join(f'n{axis} = box->sizes[{axis}]' for axis in range(rank))};")
-        stored = {store.operand for store in self.kernel.stores}
+        stored = {store.operand for store in self.kernel.outputs}
         for index, (dtype, steps) in enumerate(self.kernel.operands):
             self._line(
                 f"{'' if index in stored else 'const '}s_{_SUFFIXES[dtype]} *const p{index} = box->data[{index}];"
@@ -110,7 +113,21 @@ class _Renderer:
             ways = max(each.ways for each in plan.passes)
             self._line(f"struct {{ {fields} }} *const scratch = box->scratch;")
             self._line(f"const int64_t row_vectors = ((n{self.last} - 1) / ({ways} * LANES) + 1) * {ways};")
-            self._line(f"const int row_fits = {outer_sizes}row_vectors * sizeof *scratch <= SCRATCH_BYTES;")
+            room = "SCRATCH_BYTES" + " - TOTALS_BYTES" * bool(self.kernel.totals)
+            self._line(f"const int row_fits = {outer_sizes}row_vectors * sizeof *scratch <= {room};")
+
+    def _start_totals(self) -> None:
+        if totals := self.kernel.totals:
+            fields = " ".join(f"total_sum_f32 of{operand};" for operand, _ in totals)
+            self._line(f"struct {{ {fields} }} *const totals = box->scratch + SCRATCH_BYTES - TOTALS_BYTES;")
+            self._line(f"__builtin_memset(totals, 0, (n{self.last} / LANES + MAX_WAYS) * sizeof *totals);")
+
+    def _store_totals(self) -> None:
+        if self.kernel.totals:
+            self._line(f"MERGE_COLUMNS(box, totals, n{self.last}, merge_sum_f32);")
+            with self._block("if (box->leader)"), self._lane_loop(1):
+                for operand, _ in self.kernel.totals:
+                    self._write(operand, f"lanes_sum_f32(totals[j].of{operand})")
 
     def _row_passes(self) -> None:
         plan = self.plan
@@ -118,7 +135,7 @@ class _Renderer:
             for value in each.reductions:
                 self._line(f"total_{self._reduction(value)} total{value} = start_{self._reduction(value)}();")
             self._sweep(each)
-            for value in each.reductions:
+            for value in each.reductions if self.shares_rows else ():
                 self._line(f"MERGE_ROW(box, total{value}, merge_{self._reduction(value)});")
             self._define(value for value in sorted(plan.per_row) if self.kernel.depths[value] == number + 1)
         self._final_stores()
@@ -185,7 +202,10 @@ class _Renderer:
             source = self._name(self.kernel.body[value].args[0])
             self._line(f"{total} = fold_{self._reduction(value)}({total}, {source}, {lanes});")
         for store in each.stores:
-            self._store(store)
+            self._write(store.operand, self._name(store.value))
+        for operand, value in each.totals:
+            total = f"totals[{self._slot}].of{operand}"
+            self._line(f"{total} = fold_sum_f32({total}, {self._name(value)}, FULL_TAIL);")
         for operand in each.prefetched:
             condition = "if (last_streamed < 0) " * (operand in self.plan.streamed)
             self._line(f"{condition}prefetch({self._address(operand)} + lead{operand});")
@@ -204,16 +224,16 @@ class _Renderer:
 
     def _final_stores(self) -> None:
         if self.plan.final_stores:
-            with self._block("if (box->leader)"):
+            with self._block("if (box->leader)" * self.shares_rows):
                 for store in self.plan.final_stores:
-                    self._store(store)
+                    self._write(store.operand, self._name(store.value))
 
-    def _store(self, store: Store) -> None:
-        dtype, steps = self.kernel.operands[store.operand]
-        suffix, address, value = _SUFFIXES[dtype], self._address(store.operand), self._name(store.value)
+    def _write(self, operand: int, value: str) -> None:
+        dtype, steps = self.kernel.operands[operand]
+        suffix, address = _SUFFIXES[dtype], self._address(operand)
         if steps[-1] is Step.ANY:
-            self._line(f"scatter_{suffix}({address}, s{store.operand}_{self.last}, {value}, {self._tail});")
-        elif store.operand in self.plan.streamed:
+            self._line(f"scatter_{suffix}({address}, s{operand}_{self.last}, {value}, {self._tail});")
+        elif operand in self.plan.streamed:
             self._line(f"stream_{suffix}({address}, {value}, {self._tail}, {self._index(self.last)} <= last_streamed);")
         else:
             self._line(f"store_{suffix}({address}, {value}, {self._tail if steps[-1] else 'tail(1)'});")

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from npufuse.backends.cpu.passes import Passes
-from npufuse.ir.kernel import Geometry
+from npufuse.ir.kernel import Geometry, Kernel
 
 # As in include/box.h.
 MAX_RANK = 8
 MAX_OPERANDS = 36
 GRANULE = 16
+_TOTALS_BYTES = 256 << 10
+_MAX_WAYS = 4
 
 # Work is counted in additions on one element, as `Passes.element_cost` is.
 _PARALLEL_WORK = 1 << 18  # Less than this is done before other threads could be of help.
@@ -24,7 +26,12 @@ class Split(NamedTuple):
     # All of torch's threads or one: libgomp ends the threads that a smaller team leaves out, and must restart them.
     threads: int
     cuts: tuple[int, ...]  # The number of pieces along each axis.
-    shared_axis: int = -1  # The reduced axis of which each thread takes a part in every box, if they cooperate.
+    shared_axis: int = -1  # The axis of which each thread takes a part in every box, if they cooperate.
+
+
+def holds_row(kernel: Kernel, columns: int) -> bool:
+    """Whether a thread's scratch has room for a row of doubles for each of the kernel's totals."""
+    return 8 * (columns + _MAX_WAYS * GRANULE) * len(kernel.totals) <= _TOTALS_BYTES
 
 
 def split(plan: Passes, geometry: Geometry, threads: int) -> Split:
@@ -38,17 +45,19 @@ def split(plan: Passes, geometry: Geometry, threads: int) -> Split:
         return Split(1, tuple(cuts))
 
     kept = [axis for axis in range(kernel.rank) if not kernel.reduced[axis]]
+
+    # Sharing an outer axis leaves each thread longer runs of memory, so a later axis must be clearly more even.
+    def unevenness(axis: int) -> float:
+        return max(_ceil_div(units[axis], threads) * threads / units[axis], 1 + 1 / _FINE)
+
+    if kernel.totals:
+        return Split(threads, tuple(cuts), min(kept, key=unevenness))
     apart = _balance(cuts, units, kept, threads)
     if plan.reductions:
         boxes = math.prod(apart)
         time_apart = work / boxes * _ceil_div(boxes, threads)
         if apart[-1] > cuts[-1] and sizes[-1] < _LONG_RUN * apart[-1]:
             time_apart *= 1.5
-
-        # Sharing an outer axis leaves each thread longer runs of memory, so a later axis must be clearly more even.
-        def unevenness(axis: int) -> float:
-            return max(_ceil_div(units[axis], threads) * threads / units[axis], 1 + 1 / _FINE)
-
         shared = min(plan.swept, key=unevenness)
         rows = math.prod(cuts) * math.prod(sizes[: plan.swept[0]])
         time_together = work / threads * unevenness(shared) + rows * len(plan.reductions) * _MERGE_WORK

@@ -2,11 +2,13 @@
 #pragma once
 #include <stdint.h>
 
-// These four are repeated in split.py.
+// split.py repeats those that it needs.
 #define MAX_RANK 8
 #define MAX_OPERANDS 36
 #define GRANULE 16  // The last axis is cut at multiples of this, so that a cut splits no vector.
 #define SCRATCH_BYTES (512 << 10)
+#define TOTALS_BYTES (256 << 10)  // The end of the scratch, in a kernel that has column totals.
+#define MAX_WAYS 4                // The most vectors that a loop takes at a time.
 
 typedef union {
     double real;
@@ -25,9 +27,9 @@ typedef struct box {
     const int64_t *leads;      // For each operand, how many elements ahead to prefetch.
     const scalar_t *scalars;
     void *scratch;  // SCRATCH_BYTES that belong to this thread.
-    // Set when the reduced axes are shared among threads. All of them call it, and each gets the combined result.
+    // Set when threads share an axis that is summed over. All of them call it, and each gets the combined result.
     void (*merge)(const struct box *, void *partial, int64_t bytes, merge_t);
     void **partials;
     int streams;  // Whether results that are only written bypass the cache.
-    int leader;   // Whether this thread writes the results that have one element per row.
+    int leader;   // Whether this thread writes the combined results.
 } box_t;

@@ -13,7 +13,7 @@ typedef struct {
     void (*kernel)(const box_t *);
     int64_t rank, operands;
     int64_t threads;
-    int64_t shared_axis;  // The reduced axis of which each thread takes a part in every box, or -1.
+    int64_t shared_axis;  // The axis of which each thread takes a part in every box, or -1.
     int64_t boxes;        // The product of `cuts`.
     int64_t staged;       // The number of operands that go through the staging buffer.
     int64_t streams;
