@@ -36,7 +36,7 @@ def _trainer(name: str, batch: int, autocast: bool = False, wrap: Callable = lam
 
 def _race(name: str, batch: int, autocast: bool = False) -> Laps:
     steps = {"eager": _trainer(name, batch, autocast), "npufuse": npufuse.fusion(_trainer(name, batch, autocast))}
-    laps = Laps(steps, rounds=7)
+    laps = Laps(steps, rounds=11)
     check(steps["npufuse"](), steps["eager"](), tolerance=1e-2 if autocast else 1e-3)
     return laps
 
@@ -54,7 +54,7 @@ def distilgpt2() -> Iterator[Row]:
     fused = npufuse.fusion(_trainer(GPT2, 4))
     compiled = _trainer(GPT2, 4, wrap=functools.partial(torch.compile, dynamic=False))
     steps = {"eager": _trainer(GPT2, 4), "npufuse": fused, "torch.compile": compiled}
-    extra, laps = _first_steps(steps, rounds=7)
+    extra, laps = _first_steps(steps, rounds=11)
     check(fused(), steps["eager"](), tolerance=1e-3)
     yield Row("distilgpt2 step, fp32", laps.speedup("npufuse", "eager"), "x eager", str(laps))
     yield Row("distilgpt2 step, fp32", laps.speedup("npufuse", "torch.compile"), "x torch.compile")
@@ -85,7 +85,7 @@ def generate() -> Iterator[Row]:
     run = functools.partial(model.generate, prompt, max_new_tokens=16, min_new_tokens=16, pad_token_id=0)
     steps = {"eager": run, "pass-through": within(PassThrough, run), "npufuse": npufuse.fusion(run)}
     check(steps["npufuse"](), run())
-    laps = Laps(steps, rounds=9, warm_ups=1)
+    laps = Laps(steps, rounds=21, warm_ups=1)
     yield Row("SmolLM2 generate, 16 tokens", laps.speedup("npufuse", "eager"), "x eager", str(laps))
     fused_ops = f"{steps['npufuse'].report.ops_fused} ops fused"  # type: ignore[attr-defined]
     yield Row(

@@ -2,7 +2,7 @@
 
     python benchmarks/run.py [SECTION ...] [--out FOLDER]
 
-Run it on an otherwise idle machine. It downloads distilgpt2 and SmolLM2-135M, and takes about 15 minutes on two cores.
+Run it on an otherwise idle machine. It downloads distilgpt2 and SmolLM2-135M, and takes about 20 minutes on two cores.
 """
 
 import argparse
@@ -36,7 +36,8 @@ def _isolated(function: str, *args: Any, **environment: str) -> list[Row]:
 def _distilgpt2() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
         yield from _isolated("models.distilgpt2", NPUFUSE_CACHE_DIR=ours, TORCHINDUCTOR_CACHE_DIR=theirs)
-        yield from _isolated("models.warm_start", NPUFUSE_CACHE_DIR=ours)
+        # A process starts only once, so the median is taken over processes.
+        yield sorted(row for _ in range(5) for row in _isolated("models.warm_start", NPUFUSE_CACHE_DIR=ours))[2]
 
 
 def _memory() -> Iterator[Row]:

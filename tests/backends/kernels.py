@@ -91,6 +91,15 @@ def softmax(axes, steps):
     return builder.kernel()
 
 
+def running_statistic(axes, steps):
+    builder = Builder(axes)
+    x, running = builder.input(F32, "s1"), builder.operand(F32, steps)
+    old, peak = builder.load(running), builder.op("reduce_max", x)
+    builder.store(running, builder.op("add", old, peak))
+    builder.output(builder.op("mul", builder.op("sub", x, peak), old), "s1")
+    return builder.kernel()
+
+
 def random_kernel(seed, pattern, limits):
     """A kernel within `limits` that has exactly one right answer, in whatever order its sums are taken.
 

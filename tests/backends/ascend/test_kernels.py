@@ -6,7 +6,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from backends.kernels import PATTERNS, Builder, Memory, check_launch, layout, random_kernel, random_sizes, softmax
+from backends.kernels import (
+    PATTERNS,
+    Builder,
+    Memory,
+    check_launch,
+    layout,
+    random_kernel,
+    random_sizes,
+    running_statistic,
+    softmax,
+)
 
 from npufuse.backends.ascend.backend import AscendBackend
 from npufuse.backends.ascend.limits import LIMITS
@@ -151,12 +161,7 @@ def test_softmax_in_place(axes, steps, shapes):
 
 @pytest.mark.parametrize(("axes", "steps"), [("kr", "10"), ("rk", "01")])
 def test_a_running_statistic_is_read_by_every_core_before_it_is_updated(axes, steps):
-    builder = Builder(axes)
-    x, running = builder.input(F32, "s1"), builder.operand(F32, steps)
-    old, peak = builder.load(running), builder.op("reduce_max", x)
-    builder.store(running, builder.op("add", old, peak))
-    builder.output(builder.op("mul", builder.op("sub", x, peak), old), "s1")
-    kernel = builder.kernel()
+    kernel = running_statistic(axes, steps)
     assert check(kernel, layout(kernel, (3, 30_001) if axes == "kr" else (30_001, 3)))[-1] == 3
 
 

@@ -8,7 +8,17 @@ import sys
 
 import pytest
 import torch
-from backends.kernels import PATTERNS, Builder, Memory, check_launch, layout, random_kernel, random_sizes, softmax
+from backends.kernels import (
+    PATTERNS,
+    Builder,
+    Memory,
+    check_launch,
+    layout,
+    random_kernel,
+    random_sizes,
+    running_statistic,
+    softmax,
+)
 
 from npufuse.backends.cpu import hints
 from npufuse.backends.cpu.backend import CpuBackend
@@ -143,12 +153,7 @@ def test_softmax_in_place(axes, steps, shapes):
 
 @pytest.mark.parametrize(("axes", "steps"), [("kr", "10"), ("rk", "01")])
 def test_a_running_statistic_is_read_by_every_thread_before_it_is_updated(axes, steps):
-    builder = Builder(axes)
-    x, running = builder.input(F32, "s1"), builder.operand(F32, steps)
-    old, peak = builder.load(running), builder.op("reduce_max", x)
-    builder.store(running, builder.op("add", old, peak))
-    builder.output(builder.op("mul", builder.op("sub", x, peak), old), "s1")
-    kernel = builder.kernel()
+    kernel = running_statistic(axes, steps)
     check(kernel, layout(kernel, (3, 90_001) if axes == "kr" else (90_001, 3)))
 
 
