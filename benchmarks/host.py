@@ -1,6 +1,7 @@
 """What a block costs on the host, and the size from which that pays."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -11,15 +12,15 @@ import npufuse
 CHAINS = 50  # In one block.
 
 
-def _chain(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    for _ in range(4):
+def _chain(x: torch.Tensor, y: torch.Tensor, ops: int = 16) -> torch.Tensor:
+    for _ in range(ops // 4):
         x = ((x + y) * 0.5 - y).abs()
     return x
 
 
-def _flushed_chains(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+def _flushed_chains(x: torch.Tensor, y: torch.Tensor, ops: int = 16) -> torch.Tensor:
     for _ in range(CHAINS):
-        result = _chain(x, y)
+        result = _chain(x, y, ops)
         npufuse.flush()
     return result
 
@@ -43,15 +44,9 @@ def per_op() -> Iterator[Row]:
 
 
 def break_even() -> Iterator[Row]:
-    """Fusing against bypassing, on a short chain. The default `min_numel` is where this passes 1."""
-
-    def chains(x: torch.Tensor, y: torch.Tensor) -> None:
-        for _ in range(CHAINS):
-            _kept = ((x + y) * 0.5 - y).abs()
-            npufuse.flush()
-
-    for numel in (1 << power for power in range(13, 20)):
-        run = functools.partial(chains, *torch.randn(2, numel))
-        sides = {"fused": 0, "bypassed": 1 << 40}
+    """Fusing against bypassing. The default `min_numel` lies between where the short and the long chain pass 1."""
+    sides = {"fused": 0, "bypassed": 1 << 40}
+    for ops, power in itertools.product((4, 16), range(14, 20)):
+        run = functools.partial(_flushed_chains, *torch.randn(2, 1 << power), ops)
         laps = Laps({name: npufuse.fusion(min_numel=least)(run) for name, least in sides.items()}, rounds=21)
-        yield Row(f"4 ops on {numel:,} floats", laps.speedup("fused", "bypassed"), "x bypassing them")
+        yield Row(f"{ops} ops on {1 << power:,} floats", laps.speedup("fused", "bypassed"), "x bypassing them")

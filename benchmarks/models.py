@@ -63,10 +63,13 @@ def distilgpt2() -> Iterator[Row]:
 
 
 def warm_start() -> Iterator[Row]:
-    """Runs after `distilgpt2`, on the cache that it left."""
-    fused = npufuse.fusion(_trainer(GPT2, 4))
-    extra, _ = _first_steps({"eager": _trainer(GPT2, 4), "npufuse": fused}, rounds=3)
-    yield Row("wait at the start, warm disk cache", extra["npufuse"], "s", f"{fused.report.compiles} compiles")
+    """What the first fused step takes beyond later ones. Runs after `distilgpt2`, on the cache that it left."""
+    step = _trainer(GPT2, 4)
+    for _ in range(2):  # A process's first touch of its memory varies by seconds, which would drown the figure.
+        step()
+    fused = npufuse.fusion(step)
+    extra = seconds(fused) - Laps({"later": fused}, rounds=3, warm_ups=0).median("later")
+    yield Row("wait at the start, warm disk cache", extra, "s", f"{fused.report.compiles} compiles")
 
 
 def autocast() -> Iterator[Row]:
