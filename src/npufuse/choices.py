@@ -15,7 +15,7 @@ def choose(what: str, value: object, choices: Collection[str]) -> str:
         if choice.lower() == text:
             return choice
     nearest = difflib.get_close_matches(text, choices, n=1, cutoff=0.4)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    hint = f" Did you mean {nearest[0]!r}?" if nearest and isinstance(value, str) else ""
     raise ValueError(textwrap.fill(f"{what} cannot be {value!r}.{hint} The choices are: {', '.join(choices)}.", 120))
 
 

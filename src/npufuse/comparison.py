@@ -3,10 +3,11 @@
 import copy
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from time import perf_counter
 from typing import Any
 
+import numpy
 import torch
 
 from npufuse.api import fusion
@@ -14,7 +15,7 @@ from npufuse.capture.census import Census
 from npufuse.report import Report
 from npufuse.torch_private import flatten
 
-# The largest relative error of a tensor, as a whole, that counts as agreeing: by its bytes per element.
+# The largest relative error of a tensor, as a whole, that counts as agreeing: by the bytes of one real number.
 _AGREEMENT = {2: 1e-2, 4: 1e-4, 8: 1e-9}
 
 
@@ -64,8 +65,8 @@ def compare(function: Callable[..., Any], *args: Any, rounds: int = 9, **options
 
     ours, theirs = _copy(args), _copy(args)
     expected, actual, again = _seeded(eager, theirs), _seeded(fused, ours), _seeded(eager, _copy(args))
-    is_repeatable = bool(expected) and _worst(again, expected)[1]
-    error, agrees = _worst(actual, expected) if is_repeatable else (None, None)
+    has_outcome = _worst(expected, _numbers(args))[0] > 0
+    error, agrees = _worst(actual, expected) if has_outcome and _worst(again, expected)[1] else (None, None)
 
     sides = [(eager, theirs), (fused, ours)]
     laps: dict[Callable[..., Any], list[float]] = {eager: [], fused: []}
@@ -73,7 +74,7 @@ def compare(function: Callable[..., Any], *args: Any, rounds: int = 9, **options
         for side, arguments in sides[:: 1 if lap % 2 else -1]:
             laps[side] += [_timed(side, arguments)] * (lap > 0)
     with block as report:
-        function(*ours)
+        _kept = function(*ours)  # A result that nothing holds would not be computed.
     with Census(_synchronize) as census:
         total = _timed(eager, theirs)
     eager_seconds = statistics.median(laps[eager])
@@ -95,18 +96,35 @@ def _copy(args: tuple) -> tuple:
 
 
 def _seeded(side: Callable[[tuple], Any], arguments: tuple) -> list[torch.Tensor]:
-    """The numbers that one call returns and leaves in its tensor arguments. Every call sees the same random stream."""
+    """The numbers that two calls return and leave in their arguments. Every side sees the same random stream.
+
+    A training step's second loss depends on its first backward pass and update.
+    """
     with torch.random.fork_rng():
-        leaves = flatten((side(arguments), arguments))[0]
-    return [torch.as_tensor(leaf).detach().clone() for leaf in leaves if isinstance(leaf, torch.Tensor | float | int)]
+        return [*_numbers(side(arguments)), *_numbers(side(arguments)), *_numbers(arguments)]
+
+
+def _numbers(tree: Any) -> list[torch.Tensor]:
+    """Copies of the tensors, arrays and numbers in nested containers and dataclasses."""
+    found = []
+    for leaf in flatten(tree)[0]:
+        if isinstance(leaf, torch.Tensor) and "sparse" in str(leaf.layout):
+            found.append(leaf.detach().to_sparse_coo().coalesce().values().clone())
+        elif isinstance(leaf, torch.Tensor | float | int | complex):
+            found.append(torch.as_tensor(leaf).detach().clone())
+        elif isinstance(leaf, numpy.ndarray | numpy.generic) and leaf.dtype.kind in "biufc":
+            found.append(torch.from_numpy(numpy.array(leaf)))
+        elif is_dataclass(leaf):
+            found += _numbers([getattr(leaf, field.name, None) for field in fields(leaf)])
+    return found
 
 
 def _worst(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> tuple[float, bool]:
     if [(a.shape, a.dtype) for a in actual] != [(e.shape, e.dtype) for e in expected]:
         return float("inf"), False
-    errors = [(_relative_error(a.cpu(), e.cpu()), e) for a, e in zip(actual, expected, strict=True)]
-    agrees = all(error <= _AGREEMENT.get(e.element_size(), 0) * e.is_floating_point() for error, e in errors)
-    return max(error for error, _ in errors), agrees
+    errors = [(_relative_error(a.cpu(), e.cpu()), e.dtype.to_real()) for a, e in zip(actual, expected, strict=True)]
+    agrees = all(error <= _AGREEMENT.get(dtype.itemsize, 0) * dtype.is_floating_point for error, dtype in errors)
+    return max((error for error, _ in errors), default=0.0), agrees
 
 
 def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -114,9 +132,8 @@ def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     if same.all():
         return 0.0
     wide = torch.promote_types(expected.dtype, torch.float64)
-    error = (actual.to(wide) - expected.to(wide)).masked_fill(same, 0).norm() / expected.to(wide).nan_to_num(
-        0, 0, 0
-    ).norm()
+    actual, expected = actual.to(wide), expected.to(wide)
+    error = (actual - expected).masked_fill(same, 0).norm() / expected.nan_to_num(0, 0, 0).norm()
     return error.nan_to_num(float("inf"), float("inf")).item()
 
 

@@ -52,6 +52,8 @@ hide_from_dynamo(_Runner.call, with_callees=False)
 
 def decorate(function: Callable[..., Any], block: AbstractContextManager[Report]) -> Any:
     """The result is of the same kind as `function`, since frameworks ask `inspect` how to call it."""
+    if isinstance(function, types.MethodType):  # `deepcopy` and LR schedulers bind a method's function anew.
+        return types.MethodType(decorate(function.__func__, block), function.__self__)
     runner = _Runner(block)
 
     def plain(*args: Any, **kwargs: Any) -> Any:

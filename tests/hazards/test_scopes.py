@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import gc
 import inspect
 import signal
@@ -160,6 +161,29 @@ def test_decorated_method_and_recursion():
     assert torch.equal(Doubler().apply(x, times=3), x * 8 + 7)
     assert Doubler().apply.report.ops_fused == 6
     assert (Doubler.apply.__doc__, str(inspect.signature(Doubler().apply))) == ("Doubles and adds one.", "(x, times)")
+
+
+def test_a_copy_of_a_model_with_a_decorated_forward_uses_its_own_weights():
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()), torch.ones(2, 4)
+    model.forward = block()(model.forward)
+    twin = copy.deepcopy(model)
+    torch.nn.init.zeros_(twin[0].weight)
+    torch.nn.init.ones_(twin[0].bias)
+    assert torch.equal(twin(x), torch.ones(2, 4)) and twin.forward.report.launches
+
+
+@pytest.mark.parametrize("scheduler_first", [False, True])
+def test_a_step_decorated_in_place_works_with_a_scheduler(scheduler_first):
+    weight = torch.nn.Parameter(torch.ones(4))
+    weight.grad = torch.ones(4)
+    optimizer = torch.optim.SGD([weight], lr=1)
+    scheduler = scheduler_first and torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    optimizer.step = block()(optimizer.step)
+    scheduler = scheduler or torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    for _ in range(2):
+        optimizer.step()
+        scheduler.step()
+    assert weight.tolist() == [-0.5] * 4 and optimizer.step.report.launches == 2
 
 
 def test_decorated_function_may_have_any_keyword():

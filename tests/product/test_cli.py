@@ -34,6 +34,18 @@ def test_run_passes_on_the_arguments_and_the_exit_status(script):
     assert "npufuse: 4 ops fused into 1 launches" in done.stderr
 
 
+def test_run_gives_the_script_what_python_would(tmp_path, monkeypatch):
+    (tmp_path / "exits.py").write_text(
+        "import atexit, pickle, sys\n"
+        "class State: pass\n"
+        "atexit.register(lambda: print(pickle.dumps(State())))\n"
+        "print(__file__, __name__, __spec__, __package__, sys.argv, sys.path[0])\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    expected = python("exits.py").stdout
+    assert "State" in expected and python("-m", "npufuse", "run", "exits.py").stdout == expected
+
+
 def test_run_under_torchrun(script):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
@@ -42,11 +54,14 @@ def test_run_under_torchrun(script):
     assert all(f"[rank {rank}] npufuse: 4 ops fused" in done.stderr for rank in (0, 1))
 
 
-def test_run_names_mistakes(script, capsys):
+def test_run_names_mistakes(script, capsys, monkeypatch):
     assert main(["run", "no such script.py"]) == 2
     assert "there is no script at no such script.py" in capsys.readouterr().err
     assert main(["run", "--backend", "ascend", script]) == 2
     assert "Did you mean 'ascend-sim'" in capsys.readouterr().err
+    monkeypatch.setenv("NPUFUSE_DISABLE", "maybe")
+    assert main(["run", script]) == 2
+    assert "NPUFUSE_DISABLE cannot be 'maybe'" in capsys.readouterr().err
 
 
 def test_cache_shows_and_clears(monkeypatch, tmp_path, capsys):

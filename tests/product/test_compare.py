@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import pytest
@@ -19,7 +20,7 @@ def test_it_interleaves_and_leaves_the_arguments_alone():
     result = npufuse.compare(step, x, rounds=4, min_numel=0)
     assert result.agrees and result.error == 0 and result.report.launches
     assert torch.equal(x, torch.ones(64))
-    assert sides[3:11] == [1, 0, 0, 1, 1, 0, 0, 1]
+    assert sides[6:14] == [1, 0, 0, 1, 1, 0, 0, 1]
     assert "The results agree" in str(result)
 
 
@@ -41,6 +42,51 @@ def test_a_model_and_its_optimizer_are_copied_together():
 def test_it_reports_a_difference():
     result = npufuse.compare(lambda x: x + torch._C._len_torch_dispatch_stack(), torch.ones(4), rounds=1)
     assert (result.agrees, result.error) == (False, 1.0) and "DIFFER" in str(result)
+
+
+@dataclasses.dataclass
+class Output:
+    logits: torch.Tensor
+    label: str = "text"
+
+
+@pytest.mark.parametrize("wrap", [torch.Tensor.numpy, lambda x: x.numpy()[0], Output, torch.Tensor.to_sparse])
+def test_it_looks_inside_results(wrap):
+    assert npufuse.compare(lambda x: wrap(x + 1), torch.ones(4), rounds=1).agrees is True
+    wrong = npufuse.compare(lambda x: wrap(x + torch._C._len_torch_dispatch_stack()), torch.ones(4), rounds=1)
+    assert wrong.agrees is False
+
+
+def test_untouched_arguments_prove_nothing():
+    assert npufuse.compare(lambda x: str(x.shape), torch.ones(4), rounds=1).agrees is None
+    assert npufuse.compare(lambda: None, rounds=1).agrees is None
+    assert npufuse.compare(lambda x: str(x.add_(1).shape), torch.ones(4), rounds=1).agrees is True
+
+
+def test_a_wrong_update_shows_in_the_second_loss():
+    def step(model, x):
+        loss = model(x).sum()
+        model.bias.detach().add_(torch._C._len_torch_dispatch_stack())
+        return loss
+
+    assert npufuse.compare(step, torch.nn.Linear(4, 4), torch.ones(4), rounds=1).agrees is False
+
+
+def test_complex_results_have_the_tolerance_of_their_parts():
+    def off_by(error):
+        return lambda x: x * (1 + error * torch._C._len_torch_dispatch_stack())
+
+    x = torch.ones(4, dtype=torch.complex64)
+    assert [npufuse.compare(off_by(error), x, rounds=1).agrees for error in (1e-6, 1e-2)] == [True, False]
+
+
+def test_sparse_arguments():
+    assert npufuse.compare(lambda a, x: (a @ x).tanh(), torch.eye(4).to_sparse(), torch.ones(4, 4), rounds=1).agrees
+
+
+def test_the_report_is_of_a_call_whose_result_is_used():
+    report = npufuse.compare(lambda x: (x * 2 + 1).tanh(), torch.ones(4), rounds=1, min_numel=0).report
+    assert (report.ops_fused, report.launches) == (3, 1)
 
 
 def test_hidden_state_is_not_blamed_on_fusion():

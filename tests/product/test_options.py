@@ -33,6 +33,7 @@ def test_level_one_fuses_only_contiguous_pointwise_ops(level):
         (" mul_, cast ", {"mul_", "_to_copy"}),
         (["aten.sum.dim_IntList", torch.ops.aten.sub], {"sum", "sub"}),
         (torch.ops.aten.add.Tensor, {"add"}),
+        ([torch.add, torch.Tensor.mul_], {"add", "mul_"}),
     ],
 )
 def test_disable_ops(names, disabled):
@@ -79,6 +80,7 @@ def test_synchronize_waits_after_each_launch(monkeypatch):
         ({"disable_ops": ["sigmod"]}, ["disable_ops", "Did you mean 'sigmoid'"]),
         ({"only_ops": "add,mull"}, ["only_ops", "Did you mean 'mul"]),
         ({"verify": "ture"}, ["Did you mean 'true'"]),
+        ({"verify": None}, ["verify cannot be None. The choices"]),
         ({"min_numel": -1}, ["min_numel cannot be -1"]),
         ({"min_numel": 1.5}, ["min_numel cannot be 1.5"]),
         ({"dump_dir": True}, ["dump_dir cannot be True"]),

@@ -1,5 +1,6 @@
 """The options of a block, checked once."""
 
+import inspect
 import operator
 import os
 import re
@@ -83,9 +84,10 @@ def _folder(what: str, value: Any) -> Path:
 
 
 def _op_names(what: str, value: Any) -> frozenset[str]:
-    """Takes names, torch's ops, or one string with commas. A namespace and an overload are dropped."""
+    """Takes names, torch's ops and functions, or one string with commas. A namespace and an overload are dropped."""
     items = value if isinstance(value, Iterable) and not isinstance(value, str) and not callable(value) else [value]
-    words = [word for item in items for word in re.split(r"[\s,]+", str(item)) if word]
+    texts = [item.__name__ if inspect.isroutine(item) else str(item) for item in items]
+    words = [word for text in texts for word in re.split(r"[\s,]+", text) if word]
     if not words:
         return frozenset()
     known = sorted({*registry.names(), *registry.ALIASES})
