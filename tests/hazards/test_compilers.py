@@ -79,7 +79,7 @@ def test_function_is_compiled_once_inside_and_outside(graphs):
             inside = compiled(x * 2)
         assert torch.equal(inside, compiled(x * 2))
         assert report.launches
-    assert len(graphs) == 1 or (len(graphs) == 2 and torch.__version__ < "2.13")  # It guarded on the mode's key then.
+    assert len(graphs) == 1 or (len(graphs) == 2 and torch.__version__ < "2.13")  # See docs/limits.md.
 
 
 @pytest.mark.parametrize("method", ["tolist", "item", "numpy", "data_ptr"])

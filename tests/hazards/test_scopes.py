@@ -126,7 +126,9 @@ def test_signal_at_any_point_loses_no_finished_call(number):
             signal.signal(each, handler)
 
 
-def test_ctrl_c_while_the_guards_go_in_or_come_out(monkeypatch):
+def test_ctrl_c_while_the_guards_go_in_or_come_out(monkeypatch, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     for step in ("apply", "revert"):
         original = getattr(patches, step)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -29,7 +29,9 @@ with npufuse.fusion(min_numel=0) as report:
 assert report.launches
 
 torch.testing.assert_close(step(compiled, x, weight), expected)
-with torch.compiler.set_stance("fail_on_recompile"), npufuse.fusion(min_numel=0) as report:
+# An older Dynamo compiles anew on each call under any dispatch mode. docs/limits.md says so.
+stance = "default" if torch.__version__ < "2.13" else "fail_on_recompile"
+with torch.compiler.set_stance(stance), npufuse.fusion(min_numel=0) as report:
     torch.testing.assert_close(step(compiled, x, weight), expected)
 assert report.launches
 assert not any("mm" in op for op, _ in report.fallbacks) and not report.gemms

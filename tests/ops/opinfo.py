@@ -85,8 +85,9 @@ class Sweep:
         trial = Trial(function, arguments, with_grad)
         self.counts.update({"calls": 1, "calls that raise": "error" in trial.expected})
         try:
-            # PyTorch marks the ops that return uninitialised memory. Those have only a layout to compare.
-            report = trial.check(self.backend, values=not op.has_nondeterministic_output)
+            # Ops that return uninitialised memory have only a layout to compare. Torch 2.9 does not mark them yet.
+            is_uninitialised = getattr(op, "has_nondeterministic_output", "empty" in op.name)
+            report = trial.check(self.backend, values=not is_uninitialised)
         except Exception as error:
             self.mismatches.append(f"{op.full_name} {sample}, {variant}: {type(error).__name__}: {error}")
         else:
