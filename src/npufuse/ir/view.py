@@ -134,7 +134,7 @@ def may_overlap(first: View, second: View) -> bool:
 _Pattern = tuple[int, tuple[tuple[int, int], ...]]
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=4096)
 def _interleaved(distance: int, first: _Pattern, second: _Pattern) -> bool:
     """Whether, modulo one of their strides, two views keep to separate intervals, as two column ranges do."""
 
