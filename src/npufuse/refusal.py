@@ -5,6 +5,7 @@ from enum import StrEnum
 
 class Refusal(StrEnum):
     UNSUPPORTED_OP = "npufuse has no formula for this op"
+    FUSED_OPTIMIZER = "an optimizer with fused=True is one pass in PyTorch already"
     TOO_SMALL = "too small to be worth fusing (min_numel)"
     DISABLED = "switched off by disable_ops or only_ops"
     LEVEL = "level=1 fuses only pointwise ops"

@@ -11,6 +11,14 @@ from npufuse.capture import builds, origin, routes
 from npufuse.report import Report
 
 
+def test_a_fused_optimizer_is_not_called_unsupported():
+    weight = torch.nn.Parameter(torch.ones(4))
+    weight.grad = torch.ones(4)
+    with npufuse.fusion() as report:
+        torch.optim.AdamW([weight], fused=True).step()
+    assert report.fallbacks["aten._fused_adamw_.default", Refusal.FUSED_OPTIMIZER] == 1
+
+
 def test_counts():
     x = torch.randn(256, 256)
     with npufuse.fusion() as report:

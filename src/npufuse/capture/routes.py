@@ -33,6 +33,7 @@ _METADATA = re.compile(
 _SHAPED_LIKE = re.compile(r"(zeros|ones|full|rand|randn)_like|new_(zeros|ones|full)")
 _REALLOCATING = re.compile(r"resize\w*|set_")
 _HIDDEN_WRITERS = re.compile(r"\w*(batch|instance)_norm\w*|record_stream")
+_FUSED_OPTIMIZERS = re.compile(r"_fused_(adamw?|adagrad|sgd)_?")
 _HOST_READS = frozenset({"_local_scalar_dense", "item", "is_nonzero", "equal"})
 _FUSABLE_IN_PARTS = frozenset({"contiguous", "softmax", "isfinite"})  # The NPU has whole kernels for these.
 _SILENT_NAMESPACES = frozenset({"profiler", "prim"})
@@ -49,6 +50,7 @@ class Eager:
         parameters = private.parameters_of(op)
         self.reads = not _SHAPED_LIKE.fullmatch(name) or any(each.is_written for each in parameters)
         self.is_opaque = op.namespace != "aten"  # Its body may use tensors that it was not passed.
+        self.refusal = Refusal.FUSED_OPTIMIZER if _FUSED_OPTIMIZERS.fullmatch(name) else Refusal.UNSUPPORTED_OP
         self.flush_reason = Flush.HOST_READ if name in _HOST_READS else Flush.UNFUSED_OP
         self.is_counted = name not in ("_local_scalar_dense", "set_", "resize_")
         writes_all = bool(_HIDDEN_WRITERS.fullmatch(name))
@@ -59,7 +61,7 @@ class Eager:
         )
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
-        return self.fall_back(block, args, kwargs, Refusal.UNSUPPORTED_OP)
+        return self.fall_back(block, args, kwargs, self.refusal)
 
     def fall_back(self, block: Block, args: tuple, kwargs: Kwargs, reason: Refusal, weight: int = 1) -> Any:
         if queue.buffers:
