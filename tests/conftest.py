@@ -22,3 +22,17 @@ def seeded():
 @pytest.fixture(params=["auto", "ascend-sim"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def fake_cc(tmp_path, monkeypatch):
+    """Points CC at a shell script, in which $out is the library to write."""
+
+    def install(body):
+        path = tmp_path / "fake-cc"
+        path.write_text(f"#!/bin/sh\nfor out; do :; done\n{body}\n")
+        path.chmod(0o700)
+        monkeypatch.setenv("CC", str(path))
+        return path
+
+    return install

@@ -70,9 +70,11 @@ def compare(function: Callable[..., Any], *args: Any, rounds: int = 9, **options
 
     sides = [(eager, theirs), (fused, ours)]
     laps: dict[Callable[..., Any], list[float]] = {eager: [], fused: []}
-    for lap in range(rounds + 1):  # The first warms up.
+    for lap in range(rounds + 1):
         for side, arguments in sides[:: 1 if lap % 2 else -1]:
-            laps[side] += [_timed(side, arguments)] * (lap > 0)
+            seconds = _timed(side, arguments)
+            if lap:  # The first warms up.
+                laps[side].append(seconds)
     with block as report:
         _kept = function(*ours)  # A result that nothing holds would not be computed.
     with Census(_synchronize) as census:

@@ -38,20 +38,6 @@ def cc(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def fake_cc(tmp_path, monkeypatch):
-    """Points CC at a shell script, in which $out is the library to write."""
-
-    def install(body):
-        path = tmp_path / "fake-cc"
-        path.write_text(f"#!/bin/sh\nfor out; do :; done\n{body}\n")
-        path.chmod(0o700)
-        monkeypatch.setenv("CC", str(path))
-        return path
-
-    return install
-
-
-@pytest.fixture
 def fresh_fingerprint(cc):
     """The fingerprint that a new process would compute."""
 

@@ -40,17 +40,6 @@ def folder(tmp_path, monkeypatch):
     restart()
 
 
-@pytest.fixture
-def fake_cc(tmp_path, monkeypatch):
-    def install(body):
-        path = tmp_path / "fake-cc"
-        path.write_text(f"#!/bin/sh\n{body}\n")
-        path.chmod(0o700)
-        monkeypatch.setenv("CC", str(path))
-
-    return install
-
-
 def program(x, y):
     """Two flushes, with an intermediate that dies, an input that is overwritten, and two different kernels."""
     first = (x * 2 + 1).tolist()

@@ -45,17 +45,17 @@ class HostCompiler:
     @property
     def fingerprint(self) -> str:
         """A digest of everything but the source that decides the binary."""
-        return self._fingerprint(self._command())
+        return self._fingerprint(self.command())
 
     def library(self, source: str, suffix: Literal[".c", ".cpp"]) -> tuple[ctypes.CDLL, bool]:
         """Returns `source` as a loaded shared library, and whether the compiler had to run."""
-        command = self._command()
+        command = self.command()
         build = functools.partial(self._compile, command, source, suffix, _timeout())
         return cache.fetch(
             source, self._fingerprint(command) + suffix, ".so", build, lambda path: ctypes.CDLL(str(path))
         )
 
-    def _command(self) -> tuple[str, ...]:
+    def command(self) -> tuple[str, ...]:
         text = os.environ.get(self.variable, "").strip() or self.default
         try:
             return tuple(shlex.split(text))

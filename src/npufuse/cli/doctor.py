@@ -1,17 +1,14 @@
 """Says what npufuse needs of this machine, what is there, and how to mend what is not."""
 
-import os
 import platform
-import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Literal
 
 from npufuse.backends import cache
-from npufuse.backends.ascend.device import Finding, describe
+from npufuse.backends.ascend.device.installation import Finding, describe, find
 from npufuse.backends.compiler import HostCompiler
 from npufuse.cli.cache import summary
 from npufuse.version import __version__
@@ -20,10 +17,10 @@ from npufuse.version import __version__
 def main(selftest: bool) -> int:
     """Fails if not even CPU tensors can be fused, or if the self-test fails."""
     print(f"npufuse {__version__}, Python {platform.python_version()}, {platform.platform()}")
-    torch = _find("torch", _torch)
-    host = [torch, _find("C compiler", lambda: _compiler("CC", "cc", ".c")), _find("kernel cache", _cache)]
+    torch = find("torch", _torch)
+    host = [torch, find("C compiler", lambda: _compiler("CC", "cc", ".c")), find("kernel cache", _cache)]
     _print("For CPU tensors", host)
-    _print('For backend="ascend-sim"', [_find("C++ compiler", lambda: _compiler("CXX", "c++", ".cpp"))])
+    _print('For backend="ascend-sim"', [find("C++ compiler", lambda: _compiler("CXX", "c++", ".cpp"))])
     _print("For NPU tensors", describe())
     is_healthy = all(finding.found for finding in host)
     if selftest and torch.found:
@@ -35,13 +32,6 @@ def _print(title: str, findings: list[Finding]) -> None:
     print(f"{title}:")
     for name, found, advice in findings:
         print(f"  {'ok' if found else 'MISSING':8}{name}: {found or advice}")
-
-
-def _find(name: str, probe: Callable[[], str]) -> Finding:
-    try:
-        return Finding(name, probe(), "")
-    except Exception as error:
-        return Finding(name, None, str(error))
 
 
 def _torch() -> str:
@@ -59,8 +49,9 @@ def _torch() -> str:
 def _compiler(variable: str, default: str, suffix: Literal[".c", ".cpp"]) -> str:
     """Builds and loads an empty library, and gives the compiler's version."""
     with tempfile.TemporaryDirectory() as empty:
-        HostCompiler(variable, default, (), Path(empty)).library("int npufuse_doctor;\n", suffix)
-    command = shlex.split(os.environ.get(variable, "").strip() or default)
+        compiler = HostCompiler(variable, default, (), Path(empty))
+        compiler.library("int npufuse_doctor;\n", suffix)
+    command = compiler.command()
     return (
         subprocess.run([*command, "--version"], capture_output=True, text=True).stdout.partition("\n")[0] or command[0]
     )

@@ -13,6 +13,7 @@ from npufuse.backends.ascend.cube_pairing import SUMS, TILE_SIDE, MixedCall, Mix
 from npufuse.backends.ascend.cube_render import render_mixed
 from npufuse.backends.ascend.tiling import Tiling
 from npufuse.backends.base import Launch
+from npufuse.backends.sizes import divide_up
 from npufuse.ir.view import Shape, contiguous_strides, extent
 
 __all__ = ["MixedCall", "MixedKernel", "MixedProgram", "pair", "render"]
@@ -70,7 +71,7 @@ class MixedProgram:
     def _tiling(self, sizes: Shape) -> Tiling:
         """The walk is over the cube core's tiles. Only its rows are those that a vector core takes at a time."""
         extents = (*(1,) * (len(sizes) - 2), TILE_SIDE, TILE_SIDE)
-        tiles = tuple(-(-size // each) for size, each in zip(sizes, extents, strict=True))
+        tiles = tuple(divide_up(size, each) for size, each in zip(sizes, extents, strict=True))
         return Tiling(
             extents=extents,
             row_axis=len(sizes) - 2,

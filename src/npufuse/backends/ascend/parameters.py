@@ -4,7 +4,8 @@ import struct
 
 from npufuse.backends.ascend.body import Body
 from npufuse.backends.ascend.tiling import Tiling
-from npufuse.backends.ascend.vector import LANE_GROUP, round_up
+from npufuse.backends.ascend.vector import LANE_GROUP
+from npufuse.backends.sizes import round_up
 from npufuse.ir.kernel import Geometry, Kernel
 
 # The fields of `LoopAxis` and `TileWalk` in prelude/walk.h that come from the host, in their order there.

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from npufuse.backends.ascend.body import Access, Body
 from npufuse.backends.ascend.buffers import CAPACITY
-from npufuse.backends.ascend.vector import LANE_GROUP, Room, divide_up, round_up
+from npufuse.backends.ascend.vector import LANE_GROUP, Room
+from npufuse.backends.sizes import divide_up, round_up
 from npufuse.ir.kernel import Geometry
 
 MAX_ROWS = 248  # An instruction repeats at most 255 times: once for each row, or for each 64 lanes of one.

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from npufuse.backends.ascend.vector import LANE_GROUP, round_up
+from npufuse.backends.ascend.vector import LANE_GROUP
 from npufuse.backends.base import Launch
+from npufuse.backends.sizes import round_up
 from npufuse.ir.kernel import Geometry, Instr, Kernel, Operand, Step, Store
 from npufuse.ir.prims import F32
 

@@ -5,6 +5,7 @@ import struct
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from npufuse.backends.sizes import divide_up
 from npufuse.ir.prims import BF16, BOOL, F16, F32, I32
 
 FLOAT, INT, HALF, BYTE = "float", "int32_t", "half", "uint8_t"
@@ -15,14 +16,6 @@ C_TYPES = {F32: FLOAT, I32: INT, F16: HALF, BF16: "bfloat16_t", BOOL: BYTE}
 _PER_FLOAT = {FLOAT: 1, INT: 1, _UNSIGNED: 1, HALF: 2, C_TYPES[BF16]: 2, MASK: 16}
 
 LANE_GROUP = 128  # `laneGroup` in prelude/walk.h.
-
-
-def divide_up(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return divide_up(a, b) * b
 
 
 class Room(NamedTuple):

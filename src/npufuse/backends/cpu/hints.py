@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from npufuse.backends.cpu.passes import Passes
+from npufuse.backends.sizes import divide_up
 from npufuse.ir.kernel import Geometry
 
 _LEAD_BYTES = 4096
@@ -14,14 +15,14 @@ _LINE_BYTES = 64
 
 def leads(plan: Passes, geometry: Geometry, cuts: Sequence[int]) -> list[int]:
     """For each operand, the elements from one that is in use to the one to prefetch."""
-    axis, run = plan.prefetch_axis, -(-geometry.sizes[-1] // cuts[-1])
+    axis, run = plan.prefetch_axis, divide_up(geometry.sizes[-1], cuts[-1])
     found = [0] * len(geometry.strides)
     for operand in plan.prefetched:
         lead, strides = _LEAD_BYTES // plan.kernel.operands[operand].dtype.size, geometry.strides[operand]
         if len(plan.passes) > 1:
             found[operand] = strides[axis] * (math.prod(geometry.sizes[axis + 1 :]) <= _LONGEST_ROW)
         else:
-            found[operand] = lead if axis < 0 or run > 2 * lead else -(-lead // run) * strides[axis]
+            found[operand] = lead if axis < 0 or run > 2 * lead else divide_up(lead, run) * strides[axis]
     return found
 
 

@@ -3,6 +3,8 @@
 import ctypes
 import mmap
 
+from npufuse.backends.sizes import round_up
+
 HUGE_PAGE_BYTES = 2 << 20
 
 _madvise = ctypes.CDLL(None).madvise
@@ -16,7 +18,7 @@ def advise_huge_pages(address: int, nbytes: int) -> None:
     Only whole huge pages inside the range are named, so its neighbours are left alone. It is only advice: a kernel
     without transparent huge pages refuses it, and nothing changes.
     """
-    start = -(-address // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
+    start = round_up(address, HUGE_PAGE_BYTES)
     end = (address + nbytes) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
     if start < end and _MADV_HUGEPAGE is not None:
         _madvise(start, end - start, _MADV_HUGEPAGE)

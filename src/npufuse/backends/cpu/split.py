@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from npufuse.backends.cpu.passes import Passes
+from npufuse.backends.sizes import divide_up
 from npufuse.ir.kernel import Geometry, Kernel
 
 # As in include/box.h.
@@ -36,10 +37,10 @@ def holds_row(kernel: Kernel, columns: int) -> bool:
 
 def split(plan: Passes, geometry: Geometry, threads: int) -> Split:
     kernel, sizes = plan.kernel, geometry.sizes
-    units = [*sizes[:-1], _ceil_div(sizes[-1], GRANULE)]
+    units = [*sizes[:-1], divide_up(sizes[-1], GRANULE)]
     cuts = [1] * kernel.rank if any(kernel.reduced) else _tiles(geometry)
     if plan.has_columns:
-        cuts[-1] = max(cuts[-1], _ceil_div(sizes[-1], plan.block))
+        cuts[-1] = max(cuts[-1], divide_up(sizes[-1], plan.block))
     work = math.prod(sizes) * plan.element_cost
     if threads == 1 or work < _PARALLEL_WORK:
         return Split(1, tuple(cuts))
@@ -48,14 +49,14 @@ def split(plan: Passes, geometry: Geometry, threads: int) -> Split:
 
     # Sharing an outer axis leaves each thread longer runs of memory, so a later axis must be clearly more even.
     def unevenness(axis: int) -> float:
-        return max(_ceil_div(units[axis], threads) * threads / units[axis], 1 + 1 / _FINE)
+        return max(divide_up(units[axis], threads) * threads / units[axis], 1 + 1 / _FINE)
 
     if kernel.totals:
         return Split(threads, tuple(cuts), min(kept, key=unevenness))
     apart = _balance(cuts, units, kept, threads)
     if plan.reductions:
         boxes = math.prod(apart)
-        time_apart = work / boxes * _ceil_div(boxes, threads)
+        time_apart = work / boxes * divide_up(boxes, threads)
         if apart[-1] > cuts[-1] and sizes[-1] < _LONG_RUN * apart[-1]:
             time_apart *= 1.5
         shared = min(plan.swept, key=unevenness)
@@ -92,8 +93,4 @@ def _tiles(geometry: Geometry) -> list[int]:
     tile = [min(size, _TILE_SIDE) if axis == last or axis in dense_axes else 1 for axis, size in enumerate(sizes)]
     for axis in (last, *sorted(dense_axes), *reversed(range(last))):  # Short axes leave room for more of the others.
         tile[axis] = min(sizes[axis], tile[axis] * max(_TILE_AREA // math.prod(tile), 1))
-    return [_ceil_div(size, side) for size, side in zip(sizes, tile, strict=True)]
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return [divide_up(size, side) for size, side in zip(sizes, tile, strict=True)]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from npufuse.backends.cpu.split import GRANULE
+from npufuse.backends.sizes import divide_up, round_up
 from npufuse.ir.kernel import Geometry, Kernel, Step
 
 STAGING_BYTES = 256 << 10  # As in include/runtime.c.
@@ -27,8 +28,8 @@ class Staged(NamedTuple):
 
 def stage(kernel: Kernel, geometry: Geometry, cuts: Sequence[int]) -> tuple[list[Staged], list[Sequence[int]]]:
     """The operands to stage, and the strides with which the kernel then sees every operand."""
-    tile = [-(-size // pieces) for size, pieces in zip(geometry.sizes, cuts, strict=True)]
-    tile[-1] = -(-tile[-1] // GRANULE) * GRANULE
+    tile = [divide_up(size, pieces) for size, pieces in zip(geometry.sizes, cuts, strict=True)]
+    tile[-1] = round_up(tile[-1], GRANULE)
     loaded = {instr.slot for instr in kernel.body if instr.prim == "load"}
     stored = {store.operand for store in kernel.stores}
     staged: list[Staged] = []
@@ -38,7 +39,7 @@ def stage(kernel: Kernel, geometry: Geometry, cuts: Sequence[int]) -> tuple[list
         if any(kernel.reduced) or steps[-1] is not Step.ANY or steps.count(Step.UNIT) != 1:
             continue
         dense_axis = steps.index(Step.UNIT)
-        lines = -(-tile[dense_axis] * dtype.size // _LINE_BYTES)
+        lines = divide_up(tile[dense_axis] * dtype.size, _LINE_BYTES)
         if geometry.strides[index][-1] * dtype.size % _CONFLICTING_BYTES or tile[dense_axis] < GRANULE:
             continue
         strides = [int(step is Step.UNIT) for step in steps]

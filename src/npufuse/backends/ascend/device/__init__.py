@@ -5,11 +5,11 @@ import logging
 import threading
 
 from npufuse.backends.ascend.device import acl
-from npufuse.backends.ascend.device.installation import Finding, describe
+from npufuse.backends.ascend.device.installation import describe
 from npufuse.backends.base import Device
 from npufuse.refusal import Refusal, Refused
 
-__all__ = ["Finding", "describe", "flush_points", "open_device"]
+__all__ = ["describe", "flush_points", "open_device"]
 
 logger = logging.getLogger("npufuse")
 

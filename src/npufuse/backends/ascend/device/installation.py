@@ -21,18 +21,19 @@ class Finding(NamedTuple):
 def describe() -> list[Finding]:
     """One finding for each thing that kernels on an NPU need. Imports torch_npu if it is there, and never raises."""
     return [
-        _find("torch_npu", _torch_npu, "install CANN, then the torch-npu release that matches your torch"),
-        _find("CANN", _cann, _INSTALL_CANN),
-        _find("Ascend C compiler", _compiler, _INSTALL_CANN),
-        _find("chip", _chip, "kernels need an Atlas A2 or A3 that `npu-smi info` lists"),
+        find("torch_npu", _torch_npu, "install CANN, then the torch-npu release that matches your torch"),
+        find("CANN", _cann, _INSTALL_CANN),
+        find("Ascend C compiler", _compiler, _INSTALL_CANN),
+        find("chip", _chip, "kernels need an Atlas A2 or A3 that `npu-smi info` lists"),
     ]
 
 
-def _find(name: str, probe: Callable[[], str], mend: str) -> Finding:
+def find(name: str, probe: Callable[[], str], mend: str = "") -> Finding:
+    """`mend` is for a probe whose errors do not say what to do."""
     try:
         return Finding(name, probe(), "")
     except Exception as error:  # Importing a torch_npu that does not match its torch or CANN can raise anything.
-        return Finding(name, None, f"{error}; {mend}")
+        return Finding(name, None, f"{error}; {mend}" if mend else str(error))
 
 
 def _torch_npu() -> str:
