@@ -13,7 +13,7 @@ import torch
 from blocks import BLOCKS, Step
 
 import npufuse
-from npufuse.backends.ascend.simulated import SimulatedRuntime, collect_counts
+from npufuse.backends.ascend.simulator.runtime import SimulatedRuntime, collect_counts
 from npufuse.torch_private import DispatchMode, flatten
 
 CORES = SimulatedRuntime().vector_cores

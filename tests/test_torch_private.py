@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from npufuse import torch_private as private
-from npufuse.capture import guards
+from npufuse.guards import table as guards
 from npufuse.torch_private import Origin
 
 aten = torch.ops.aten

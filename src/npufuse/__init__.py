@@ -8,9 +8,9 @@ from npufuse.version import __version__
 
 if TYPE_CHECKING:
     from npufuse.api import flush, fusion
-    from npufuse.capture.verify import VerificationError
+    from npufuse.api.extension import pointwise
     from npufuse.comparison import Comparison, compare
-    from npufuse.extension import pointwise
+    from npufuse.engine.verify import VerificationError
     from npufuse.ops.named import mul_add, swiglu
     from npufuse.refusal import Flush, Refusal
     from npufuse.report import Report
@@ -26,8 +26,8 @@ _HOMES = {
     "fusion": "api",
     "compare": "comparison",
     "Comparison": "comparison",
-    "pointwise": "extension",
-    "VerificationError": "capture.verify",
+    "pointwise": "api.extension",
+    "VerificationError": "engine.verify",
     "mul_add": "ops.named",
     "swiglu": "ops.named",
     "Flush": "refusal",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from npufuse.ir.expr import Operand, Value, apply
+from npufuse.ir.expr import Value, ValueLike, apply
 from npufuse.ir.prims import BOOL
 
 __all__ = [
@@ -22,20 +22,20 @@ floor, ceil, trunc, round_even = map(_primitive, ("floor", "ceil", "trunc", "rou
 power, fmod, copysign = map(_primitive, ("pow", "fmod", "copysign"))
 
 
-def fma(a: Value, b: Operand, c: Operand) -> Value:
+def fma(a: Value, b: ValueLike, c: ValueLike) -> Value:
     """a * b + c, with no rounding in between where the hardware allows."""
     return apply("fma", a, b, c) if a.dtype.is_float else a * b + c
 
 
-def maximum(a: Value, b: Operand) -> Value:
+def maximum(a: Value, b: ValueLike) -> Value:
     return a | b if a.dtype is BOOL else apply("max", a, b)
 
 
-def minimum(a: Value, b: Operand) -> Value:
+def minimum(a: Value, b: ValueLike) -> Value:
     return a & b if a.dtype is BOOL else apply("min", a, b)
 
 
-def where(condition: Value, a: Operand, b: Operand) -> Value:
+def where(condition: Value, a: ValueLike, b: ValueLike) -> Value:
     """`a` where the condition holds, else `b`. At least one of the two must be a `Value`, to give the type."""
     if any(isinstance(branch, Value) and branch.dtype is BOOL for branch in (a, b)):
         return condition & a | ~condition & b

@@ -36,7 +36,7 @@ address_of: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr
 
 functions_unseen: Callable[[], Any] = _C.DisableTorchFunction
 
-# The private parts of the table in capture/guards.py.
+# The private parts of the table in guards/table.py.
 STORAGE_ACCESSES = "_write_file _set_from_file _byteswap _swap_data_ptr_ _resize_with_addr_ _set_cdata"
 OPAQUE_CALLS = [
     ("torch:UntypedStorage", "_share_fd_cpu_ _share_filename_cpu_"),

@@ -5,14 +5,14 @@ import random
 
 import torch
 
-from npufuse.interpreter import TORCH_DTYPES, interpret
-from npufuse.ir.kernel import Geometry, Instr, Kernel, Operand, Step, Store
+from npufuse.backends.interpreter import TORCH_DTYPES, interpret
+from npufuse.ir.kernel import Geometry, Instr, Kernel, Operand, Store, Stride
 from npufuse.ir.prims import BOOL, COMPARISONS, F32, F64, I32, I64, REDUCTIONS, U8, cost
 
 PATTERNS = ("pointwise", "row", "column")
 GUARD = 64  # Elements on each side of an operand that a launch must leave alone.
 
-_STEPS = {"0": Step.ZERO, "1": Step.UNIT, "s": Step.ANY}
+_STRIDES = {"0": Stride.ZERO, "1": Stride.UNIT, "s": Stride.ANY}
 
 
 class Builder:
@@ -23,13 +23,13 @@ class Builder:
 
     def __init__(self, axes):
         self.reduced = tuple(axis == "r" for axis in axes)
-        self.operands, self.scalars, self.body, self.stores, self.totals = [], [], [], [], []
+        self.operands, self.scalars, self.body, self.stores, self.column_sums = [], [], [], [], []
 
     def dtype(self, value):
         return self.body[value].dtype
 
     def operand(self, dtype, steps):
-        self.operands.append(Operand(dtype, tuple(_STEPS[step] for step in steps)))
+        self.operands.append(Operand(dtype, tuple(_STRIDES[step] for step in steps)))
         return len(self.operands) - 1
 
     def load(self, operand):
@@ -64,17 +64,19 @@ class Builder:
         self.store(self.operand(dtype or self.dtype(value), steps), value)
 
     def total(self, value):
-        self.totals.append(Store(self.operand(F32, "0" * (len(self.reduced) - 1) + "1"), value))
+        self.column_sums.append(Store(self.operand(F32, "0" * (len(self.reduced) - 1) + "1"), value))
 
     def kernel(self):
         """The kernel, without the values that no output needs."""
-        live = {store.value for store in self.stores + self.totals}
+        live = {store.value for store in self.stores + self.column_sums}
         for value in reversed(range(len(self.body))):
             if value in live:
                 live.update(self.body[value].args)
         position = {value: index for index, value in enumerate(sorted(live))}
         body = [self.body[value]._replace(args=tuple(map(position.get, self.body[value].args))) for value in position]
-        stores, totals = (tuple(Store(o, position[value]) for o, value in each) for each in (self.stores, self.totals))
+        stores, totals = (
+            tuple(Store(o, position[value]) for o, value in each) for each in (self.stores, self.column_sums)
+        )
         return Kernel(self.reduced, tuple(self.operands), tuple(self.scalars), tuple(body), stores, totals)
 
     def _append(self, prim, dtype, args=(), attr=0):
@@ -136,7 +138,7 @@ class _Generator:
             "column": kept + reduced + "k",
             "totals": (kept or "k") + "r",
         }[pattern]
-        self.total_count = rng.randint(1, limits.max_totals) if pattern == "totals" else 0
+        self.total_count = rng.randint(1, limits.max_column_sums) if pattern == "totals" else 0
         self.builder = Builder(self.axes)
         wide = rng.random() < 0.3  # Most kernels have no 64-bit value, which lets a backend use more lanes.
         self.dtypes = sorted(dtype for dtype in limits.dtypes if wide or dtype.size < 8)
@@ -242,11 +244,11 @@ def layout(kernel, sizes, seed=None):
     rng = random.Random(seed)
     all_strides = []
     for _, steps in kernel.operands:
-        order = [axis for axis in reversed(range(kernel.rank)) if steps[axis] is Step.ANY]
+        order = [axis for axis in reversed(range(kernel.rank)) if steps[axis] is Stride.ANY]
         if seed is not None and rng.random() < 0.3:
             rng.shuffle(order)
         strides, extent = [0] * kernel.rank, 1
-        for axis in [axis for axis, step in enumerate(steps) if step is Step.UNIT] + order:
+        for axis in [axis for axis, step in enumerate(steps) if step is Stride.UNIT] + order:
             strides[axis] = extent + (rng.choice((0, 0, 1, 3)) if seed is not None and axis in order else 0)
             extent = strides[axis] * sizes[axis]
         all_strides.append(tuple(strides))

@@ -9,7 +9,9 @@ import torch
 
 import npufuse
 from npufuse import Flush, Refusal
-from npufuse.capture import flush, queue, signature
+from npufuse.capture import queue
+from npufuse.engine import flush
+from npufuse.lower import signature
 
 
 def test_a_chain_of_100000_ops():

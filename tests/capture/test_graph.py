@@ -5,7 +5,7 @@ import torch
 
 import npufuse
 from npufuse import Flush, Refusal
-from npufuse.capture import flush
+from npufuse.engine import flush
 
 
 def fusion(backend="auto", **options):

@@ -17,8 +17,9 @@ from hazards.harness import block, run_python, sample
 from npufuse import Refusal
 from npufuse.backends import cache, compiler, devices
 from npufuse.backends.cpu.backend import CpuBackend, CpuProgram
-from npufuse.capture import builds, signature
-from npufuse.capture.flush import plans
+from npufuse.engine import builds
+from npufuse.engine.flush import plans
+from npufuse.lower import signature
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*fork")
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 from hazards.harness import as_eager, block, pending, sample
 
-from npufuse.capture import guards
+from npufuse.guards import table as guards
 
 PACKAGES = ("torch", "threading", "concurrent", "asyncio", "multiprocessing", "importlib", "_frozen_importlib")
 

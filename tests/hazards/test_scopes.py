@@ -14,9 +14,9 @@ import torch
 from hazards.harness import block, pending, sample
 
 import npufuse
-from npufuse.capture import patches
-from npufuse.capture.plan import Plan
 from npufuse.capture.queue import queue
+from npufuse.engine.plan import Plan
+from npufuse.guards import patches
 from npufuse.torch_private import mode_count
 
 

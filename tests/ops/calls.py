@@ -12,12 +12,12 @@ from ops.oracle import fused, widened
 from ops.trial import Inputs
 from torch.utils._pytree import tree_map_only
 
-from npufuse.interpreter import TORCH_DTYPES
-from npufuse.ops import registry
+from npufuse.backends.interpreter import TORCH_DTYPES
+from npufuse.lower import registry
 from npufuse.torch_private import name_of, parameters_of
 
 DTYPES = list(TORCH_DTYPES.values())
-FORMS = list(registry.forms())
+FORMS = [form for form in registry.forms() if form.op.namespace != "npufuse_tests"]  # Other tests declare those.
 DECLARATIONS = list(dict.fromkeys(form.declaration for form in FORMS))
 EAGER_RAISES = "eager raises"
 LAYOUTS = ("contiguous", "permuted", "channels-last", "padded", "stepped", "expanded", "broadcast", "0-dim")

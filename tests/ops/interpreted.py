@@ -8,9 +8,9 @@ import torch
 
 from npufuse.backends.cpu.backend import CpuBackend
 from npufuse.backends.devices import Host
-from npufuse.capture import signature
-from npufuse.interpreter import TORCH_DTYPES, interpret
+from npufuse.backends.interpreter import TORCH_DTYPES, interpret
 from npufuse.ir.view import extent
+from npufuse.lower import signature
 
 
 class _Program:

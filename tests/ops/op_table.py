@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from ops import calls
 
-from npufuse.ops import foreach, registry
+from npufuse.lower import foreach, registry
 from npufuse.torch_private import name_of
 
 _GROUPS = {

@@ -15,7 +15,7 @@ from torch.testing._internal import common_methods_invocations as databases
 from torch.testing._internal.common_utils import noncontiguous_like
 from torch.utils._pytree import tree_map_only
 
-from npufuse.ops import foreach, registry
+from npufuse.lower import foreach, registry
 
 FOREACH = [
     op

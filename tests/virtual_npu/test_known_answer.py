@@ -7,7 +7,7 @@ from virtual_npu.samples import row_sum, scale
 
 from npufuse.backends.ascend.backend import AscendBackend
 from npufuse.backends.ascend.device import known_answer, open_device
-from npufuse.backends.ascend.simulated import SimulatedRuntime, collect_counts
+from npufuse.backends.ascend.simulator.runtime import SimulatedRuntime, collect_counts
 from npufuse.backends.base import BuildError
 from npufuse.ir.prims import BF16, F32, I32
 

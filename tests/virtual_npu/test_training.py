@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import npufuse
-from npufuse.capture import builds
+from npufuse.engine import builds
 from npufuse.refusal import Refusal
 
 

@@ -4,9 +4,11 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
+from npufuse.ir.conventions import Conventions
+from npufuse.ir.costs import Costs
 from npufuse.ir.kernel import Geometry, Kernel, Limits
 from npufuse.ir.stage import Product
-from npufuse.ir.view import View
+from npufuse.ir.view import Shape, View
 from npufuse.refusal import Refusal
 
 if TYPE_CHECKING:
@@ -32,7 +34,9 @@ class Program(Protocol):
 
 class Backend(Protocol):
     name: str
+    source_suffix: str  # Of a file that holds a kernel's source.
     limits: Limits
+    costs: Costs
     min_numel: int  # The default size below which an op is left to PyTorch.
 
     def render(self, kernel: Kernel) -> str:
@@ -46,6 +50,7 @@ class Cube(Protocol):
     """Runs a matrix product and the pointwise kernel after it as one launch."""
 
     name: str
+    source_suffix: str
 
     def pair(self, product: Product, kernel: Kernel, views: Sequence[View], scalars: Sequence[int], keep: bool) -> Any:
         """Something with a `kernel`, `views`, `scalars` and `geometry`, or None. `keep` asks to store the product."""
@@ -55,12 +60,29 @@ class Cube(Protocol):
     def build(self, kernel: Any) -> Any: ...
 
 
+class Driver(Protocol):
+    """The module that serves one type of accelerator."""
+
+    def open_device(self, index: int) -> "Device":
+        """Raises `Refused` if that device cannot run kernels."""
+
+    def flush_points(self) -> list[tuple[object, str]]:
+        """The (owner, attribute) pairs of the functions that must not run while calls are pending."""
+
+
 class Device(Protocol):
     """Where tensors live, with the backend that runs kernels there."""
 
     backend: Backend
     cube: Cube | None
-    is_host: bool  # The host has no streams and refuses nothing, so capture skips those two calls for it.
+    conventions: Conventions  # What eager's ops do on this device.
+    has_streams: bool  # A device without them also refuses nothing, so capture skips those two calls for it.
+
+    def allocator(self, shape: Shape, strides: Shape, dtype: "torch.dtype") -> Callable[[], "torch.Tensor"]:
+        """A function that makes such a tensor, unfilled. It is called for every result, so it must be quick."""
+
+    def prepare_write(self, address: int, nbytes: int) -> None:
+        """Told of new memory before its first write."""
 
     def refuse(self, tensors: Sequence["torch.Tensor"]) -> Refusal | None:
         """Asked at every call, for what a signature cannot hold: a tensor's format, or a graph being captured."""

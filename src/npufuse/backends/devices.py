@@ -1,26 +1,54 @@
 """Chooses the backend for a torch device."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
+from typing import NamedTuple, cast
 
 import torch
 
-from npufuse.backends.base import Backend, Cube, Device
+from npufuse.backends.base import Backend, Cube, Device, Driver
 from npufuse.backends.cpu.backend import CpuBackend
+from npufuse.backends.cpu.memory import HUGE_PAGE_BYTES, advise_huge_pages
+from npufuse.ir.conventions import Conventions
+from npufuse.ir.view import Shape
 from npufuse.refusal import Refusal, Refused
+from npufuse.torch_private import empty_strided_cpu
 
 BACKENDS = ("auto", "ascend-sim")
+
+
+class Accelerator(NamedTuple):
+    """A type of device that another package adds to torch. Its modules here are imported only after that package."""
+
+    package: str
+    driver_module: str
+    ops_module: str  # Declares the ops in the namespace that has the device type's name.
+
+    @property
+    def driver(self) -> Driver:
+        return cast(Driver, import_module(self.driver_module))
+
+
+ACCELERATORS = {"npu": Accelerator("torch_npu", "npufuse.backends.ascend.device", "npufuse.ops.npu")}
 
 
 class Host:
     """CPU memory, where every call has finished when it returns."""
 
-    is_host = True
+    conventions = Conventions()
+    has_streams = False
 
     def __init__(self, backend: Backend, cube: Cube | None = None) -> None:
         self.backend, self.cube = backend, cube
+
+    def allocator(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        return partial(empty_strided_cpu, shape, strides, dtype)
+
+    def prepare_write(self, address: int, nbytes: int) -> None:
+        if nbytes >= HUGE_PAGE_BYTES:
+            advise_huge_pages(address, nbytes)
 
     def refuse(self, tensors: Sequence[torch.Tensor]) -> Refusal | None:
         return None
@@ -41,8 +69,8 @@ def host(backend: str) -> Host:
         return Host(CpuBackend())
     # Imported here, to spare every CPU user the load time.
     from npufuse.backends.ascend.backend import AscendBackend
-    from npufuse.backends.ascend.cube_backend import CubeBackend
-    from npufuse.backends.ascend.simulated import SimulatedRuntime
+    from npufuse.backends.ascend.cube.backend import CubeBackend
+    from npufuse.backends.ascend.simulator.runtime import SimulatedRuntime
 
     runtime = SimulatedRuntime()
     return Host(AscendBackend(runtime), CubeBackend(runtime))
@@ -52,6 +80,6 @@ def device_for(device: torch.device, backend: str) -> Device:
     """Raises `Refused` for a device that no backend serves."""
     if device.type == "cpu":
         return host(backend)
-    if device.type == "npu" and device.index is not None:
-        return import_module("npufuse.backends.ascend.device").open_device(device.index)
+    if device.type in ACCELERATORS and device.index is not None:
+        return ACCELERATORS[device.type].driver.open_device(device.index)
     raise Refused(Refusal.DEVICE)

@@ -1,1 +1,1 @@
-"""The dispatch mode, its queue of pending calls, and the flush."""
+"""The dispatch mode, and the queue of the calls that it has put off."""

@@ -4,8 +4,8 @@ import threading
 from typing import Any
 
 from npufuse.backends.base import Device
-from npufuse.capture.calls import Context
-from npufuse.capture.options import Options
+from npufuse.engine.calls import Context
+from npufuse.lower.options import Options
 from npufuse.report import Cost, Report
 
 
@@ -21,7 +21,7 @@ class Block:
 
     def context(self, device: Device) -> Context:
         stream = device.current_stream()
-        key = device if device.is_host else (device, stream)
+        key = (device, stream) if device.has_streams else device
         if key not in self.contexts:
             self.contexts[key] = Context(self.options, self.report, device, stream)
         return self.contexts[key]

@@ -6,7 +6,8 @@ from time import perf_counter
 from typing import Any
 
 from npufuse import torch_private as private
-from npufuse.ops import foreach, matmul, registry
+from npufuse.lower import foreach, registry
+from npufuse.ops import matmul
 
 
 @cache

@@ -8,7 +8,7 @@ from npufuse import torch_private as private
 from npufuse.capture.block import Block, open_blocks
 from npufuse.capture.queue import queue
 from npufuse.capture.routes import route
-from npufuse.ops import registry
+from npufuse.lower import registry
 from npufuse.refusal import Flush, Refusal
 from npufuse.torch_private import OpOverload, mode_count
 

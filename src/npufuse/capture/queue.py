@@ -12,13 +12,14 @@ from weakref import ref
 
 import torch
 
-from npufuse.capture import builds, foreign
-from npufuse.capture.calls import Buffer, Call, Context
-from npufuse.capture.flush import run_calls
+from npufuse.capture import foreign
 from npufuse.capture.interrupts import HeldInterrupt
-from npufuse.capture.key import PLAIN
-from npufuse.capture.signature import Use
+from npufuse.engine import builds
+from npufuse.engine.calls import Buffer, Call, Context
+from npufuse.engine.flush import run_calls
 from npufuse.ir.view import may_overlap
+from npufuse.lower.key import PLAIN
+from npufuse.lower.signature import Use
 from npufuse.refusal import Flush, Refusal, Refused
 from npufuse.torch_private import has_memory, is_used_by_tensors, storage_of
 

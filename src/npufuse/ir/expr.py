@@ -50,22 +50,22 @@ class Value:
             raise Refused(Refusal.ARGUMENTS)
         return Value(self.prim, self.dtype, self.args, self.attr, shape)
 
-    def eq(self, other: "Operand") -> "Value":
+    def eq(self, other: "ValueLike") -> "Value":
         return apply("eq", self, other)
 
-    def __add__(self, other: "Operand") -> "Value":
+    def __add__(self, other: "ValueLike") -> "Value":
         return apply("add", self, other)
 
-    def __sub__(self, other: "Operand") -> "Value":
+    def __sub__(self, other: "ValueLike") -> "Value":
         return apply("sub", self, other)
 
     def __rsub__(self, other: float) -> "Value":
         return apply("sub", other, self)
 
-    def __mul__(self, other: "Operand") -> "Value":
+    def __mul__(self, other: "ValueLike") -> "Value":
         return apply("mul", self, other)
 
-    def __truediv__(self, other: "Operand") -> "Value":
+    def __truediv__(self, other: "ValueLike") -> "Value":
         return apply("div", self, other)
 
     def __rtruediv__(self, other: float) -> "Value":
@@ -77,25 +77,25 @@ class Value:
     def __abs__(self) -> "Value":
         return apply("abs", self)
 
-    def __lt__(self, other: "Operand") -> "Value":
+    def __lt__(self, other: "ValueLike") -> "Value":
         return apply("lt", self, other)
 
-    def __le__(self, other: "Operand") -> "Value":
+    def __le__(self, other: "ValueLike") -> "Value":
         return apply("le", self, other)
 
-    def __gt__(self, other: "Operand") -> "Value":
+    def __gt__(self, other: "ValueLike") -> "Value":
         return apply("lt", other, self)
 
-    def __ge__(self, other: "Operand") -> "Value":
+    def __ge__(self, other: "ValueLike") -> "Value":
         return apply("le", other, self)
 
-    def __and__(self, other: "Operand") -> "Value":
+    def __and__(self, other: "ValueLike") -> "Value":
         return apply("and", self, other)
 
-    def __or__(self, other: "Operand") -> "Value":
+    def __or__(self, other: "ValueLike") -> "Value":
         return apply("or", self, other)
 
-    def __xor__(self, other: "Operand") -> "Value":
+    def __xor__(self, other: "ValueLike") -> "Value":
         return apply("xor", self, other)
 
     def __invert__(self) -> "Value":
@@ -108,7 +108,7 @@ class Value:
     __rmul__ = __mul__
 
 
-Operand = Value | float
+ValueLike = Value | float
 
 
 class Array(Value):
@@ -142,7 +142,7 @@ class Array(Value):
 class Scalar(NamedTuple):
     """A number that is only known at launch.
 
-    `sample` stands for every number of its type and size class (see `capture.key`), so lowering may
+    `sample` stands for every number of its type and size class (see `lower.key`), so lowering may
     ask whether it fits a type, and nothing finer.
     """
 
@@ -168,7 +168,7 @@ def const(value: float, dtype: DType) -> Value:
     return Value("const", dtype, (), repr(float(value) if dtype.is_float else int(value)))
 
 
-def apply(prim: str, *operands: Operand, condition: Value | None = None) -> Value:
+def apply(prim: str, *operands: ValueLike, condition: Value | None = None) -> Value:
     """A primitive of operands that share a wide type."""
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Value))
     args = [operand if isinstance(operand, Value) else const(operand, dtype) for operand in operands]

@@ -37,7 +37,7 @@ class Instr(NamedTuple):
         return int(self.attr)
 
 
-class Step(IntEnum):
+class Stride(IntEnum):
     """What a kernel knows of a stride when it is compiled."""
 
     ZERO = 0
@@ -49,7 +49,7 @@ class Operand(NamedTuple):
     """A strided window on memory, with one step per kernel axis. One that is updated in place is loaded and stored."""
 
     dtype: DType
-    steps: tuple[Step, ...]
+    strides: tuple[Stride, ...]
 
 
 class Store(NamedTuple):
@@ -82,7 +82,7 @@ class Kernel:
     scalars: tuple[DType, ...]
     body: tuple[Instr, ...]
     stores: tuple[Store, ...]
-    totals: tuple[Store, ...] = ()
+    column_sums: tuple[Store, ...] = ()
     name: str = field(default="npufuse_kernel", compare=False)  # A C identifier made from the names of the fused ops.
 
     @property
@@ -91,7 +91,7 @@ class Kernel:
 
     @property
     def outputs(self) -> tuple[Store, ...]:
-        return self.stores + self.totals
+        return self.stores + self.column_sums
 
     @cached_property
     def reduced_mask(self) -> int:
@@ -102,7 +102,7 @@ class Kernel:
         """For each value, a bit mask of the axes along which it can vary."""
         spans: list[int] = []
         for instr in self.body:
-            span = _mask(self.operands[instr.slot].steps) if instr.prim == "load" else 0
+            span = _mask(self.operands[instr.slot].strides) if instr.prim == "load" else 0
             for arg in instr.args:
                 span |= spans[arg]
             spans.append((1 << self.rank) - 1 & ~self.reduced_mask if instr.prim in REDUCTIONS else span)
@@ -118,7 +118,7 @@ class Kernel:
 
     def is_per_element(self, store: Store) -> bool:
         """Whether a store writes at every point of the loop nest, rather than once for each reduced row."""
-        return all(self.operands[store.operand].steps)
+        return all(self.operands[store.operand].strides)
 
     def __str__(self) -> str:
         lines = [f"kernel {self.name}({', '.join('reduced' if flag else 'kept' for flag in self.reduced)})"]
@@ -128,7 +128,7 @@ class Kernel:
             inputs = ", ".join(f"v{arg}" for arg in instr.args) or instr.attr
             lines.append(f"  v{index}: {instr.dtype} = {instr.prim} {inputs}")
         lines += [f"  store {operand}, v{value}" for operand, value in self.stores]
-        lines += [f"  total {operand}, v{value}" for operand, value in self.totals]
+        lines += [f"  total {operand}, v{value}" for operand, value in self.column_sums]
         return "\n".join(lines)
 
 
@@ -156,6 +156,6 @@ class Limits:
     max_cost: int  # The sum of `prims.cost` over the body.
     strided_lanes: bool  # Whether an operand's step along the last axis may be `ANY`.
     max_matrix_side: int = 2**31 - 1  # The longest dense side of a matrix in a product.
-    max_totals: int = 0  # They also count as stores.
+    max_column_sums: int = 0  # They also count as stores.
     # Whether a row of this length fits beside a kernel's totals. The scheduler makes totals only where it does.
     holds_row: Callable[[Kernel, int], bool] = lambda kernel, columns: True

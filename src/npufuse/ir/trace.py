@@ -4,6 +4,7 @@ from collections.abc import Collection
 from math import prod
 
 from npufuse.ir.axes import collapsed
+from npufuse.ir.conventions import Conventions
 from npufuse.ir.expr import Array, Scalar, Value, apply, broadcast, number
 from npufuse.ir.kernel import Instr
 from npufuse.ir.prims import DType
@@ -15,9 +16,9 @@ from npufuse.refusal import Refusal, Refused
 class Trace:
     """Buffers and scalars are numbered within the call: its arguments first, then what lowering adds."""
 
-    def __init__(self, dtypes: Collection[DType], on_host: bool) -> None:
+    def __init__(self, dtypes: Collection[DType], conventions: Conventions) -> None:
         self.dtypes = dtypes  # Those that the backend has.
-        self.on_host = on_host  # A few ops lay out their side results differently on the CPU.
+        self.conventions = conventions
         self.arrays: list[Array] = []
         self.nodes: list[Node] = []
         self.scalars: list[float] = []

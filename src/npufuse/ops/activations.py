@@ -5,10 +5,10 @@ import math
 import torch
 
 from npufuse import formula as f
-from npufuse.ir.expr import Operand, Value
+from npufuse.ir.expr import Value, ValueLike
 from npufuse.ir.prims import NUMBERS
-from npufuse.ops.infer import strides_like
-from npufuse.ops.pointwise import pointwise
+from npufuse.lower.infer import strides_like
+from npufuse.lower.pointwise import pointwise
 
 aten = torch.ops.aten
 BINARY, INPUT_FIRST = (0, 1), (1, 0)
@@ -35,22 +35,22 @@ def relu(x: Value) -> Value:
 
 
 @pointwise(aten.threshold.default)
-def threshold(x: Value, limit: Operand, value: Operand) -> Value:
+def threshold(x: Value, limit: ValueLike, value: ValueLike) -> Value:
     return f.where(x <= limit, value, x)
 
 
 @pointwise(aten.threshold_backward.default, operands=INPUT_FIRST)
-def threshold_backward(grad: Value, x: Value, limit: Operand) -> Value:
+def threshold_backward(grad: Value, x: Value, limit: ValueLike) -> Value:
     return f.where(x <= limit, 0, grad)
 
 
 @pointwise(aten.leaky_relu.default)
-def leaky_relu(x: Value, slope: Operand) -> Value:
+def leaky_relu(x: Value, slope: ValueLike) -> Value:
     return f.where(x > 0, x, x * slope)
 
 
 @pointwise(aten.leaky_relu_backward.default, operands=INPUT_FIRST)
-def leaky_relu_backward(grad: Value, x: Value, slope: Operand, _is_result: bool) -> Value:
+def leaky_relu_backward(grad: Value, x: Value, slope: ValueLike, _is_result: bool) -> Value:
     return f.where(x > 0, grad, grad * slope)
 
 
@@ -75,7 +75,7 @@ def _gelu_logit(x: Value) -> Value:
     return x * f.fma(x * x, _GELU_SCALE * _GELU_CUBIC, _GELU_SCALE)
 
 
-@pointwise(aten.gelu.default, contiguous_on_npu=False)
+@pointwise(aten.gelu.default, keeps_layout=True)
 def gelu(x: Value, *, approximate: str) -> Value:
     return x / (1 + f.exp(-_gelu_logit(x))) if approximate == "tanh" else x * _normal_cdf(x)
 
@@ -92,36 +92,38 @@ def gelu_backward(grad: Value, x: Value, *, approximate: str) -> Value:
 
 
 @pointwise(aten.softplus.default)
-def softplus(x: Value, beta: Operand, limit: Operand) -> Value:
+def softplus(x: Value, beta: ValueLike, limit: ValueLike) -> Value:
     scaled = x * beta
     return f.where(scaled > limit, x, f.log1p(f.exp(scaled)) / beta)
 
 
-@pointwise(aten.softplus_backward.default, operands=BINARY, contiguous_on_npu=False)
-def softplus_backward(grad: Value, x: Value, beta: Operand, limit: Operand) -> Value:
+@pointwise(aten.softplus_backward.default, operands=BINARY, keeps_layout=True)
+def softplus_backward(grad: Value, x: Value, beta: ValueLike, limit: ValueLike) -> Value:
     scaled = x * beta
     grown = f.exp(scaled)
     return f.where(scaled > limit, grad, grad * grown / (grown + 1))
 
 
 @pointwise(aten.elu.default)
-def elu(x: Value, alpha: Operand, scale: Operand, input_scale: Operand) -> Value:
+def elu(x: Value, alpha: ValueLike, scale: ValueLike, input_scale: ValueLike) -> Value:
     return f.where(x < 0, f.expm1(x * input_scale) * (alpha * scale), x * scale)
 
 
 @pointwise(aten.elu_backward.default, operands=(0, 5))
-def elu_backward(grad: Value, alpha: Operand, scale: Operand, input_scale: Operand, is_result: bool, x: Value) -> Value:
+def elu_backward(
+    grad: Value, alpha: ValueLike, scale: ValueLike, input_scale: ValueLike, is_result: bool, x: Value
+) -> Value:
     depth = x + alpha * scale if is_result else f.exp(x * input_scale) * (alpha * scale)
     return f.where(x > 0, grad * scale, grad * input_scale * depth)
 
 
 @pointwise(aten.hardtanh.default, strides=strides_like)
-def hardtanh(x: Value, low: Operand, high: Operand) -> Value:
+def hardtanh(x: Value, low: ValueLike, high: ValueLike) -> Value:
     return f.minimum(f.maximum(x, low), high)
 
 
 @pointwise(aten.hardtanh_backward.default, operands=BINARY)
-def hardtanh_backward(grad: Value, x: Value, low: Operand, high: Operand) -> Value:
+def hardtanh_backward(grad: Value, x: Value, low: ValueLike, high: ValueLike) -> Value:
     return f.where((x > low) & (x < high), grad, 0)
 
 

@@ -3,39 +3,39 @@
 import torch
 
 from npufuse import formula as f
-from npufuse.ir.expr import Operand, Value, const
+from npufuse.ir.expr import Value, ValueLike, const
 from npufuse.ir.prims import BOOL, EVERY_DTYPE, F16, NUMBERS, DType
-from npufuse.ops.infer import require
-from npufuse.ops.pointwise import pointwise
+from npufuse.lower.infer import require
+from npufuse.lower.pointwise import pointwise
 from npufuse.refusal import Refusal
 
 aten = torch.ops.aten
 BINARY, TERNARY = (0, 1), (0, 1, 2)
 
 
-def _factor(alpha: Operand, dtype: DType) -> Value:
+def _factor(alpha: ValueLike, dtype: DType) -> Value:
     """Eager rounds the alpha of add and sub to the result's dtype."""
     return alpha.rounded(dtype) if isinstance(alpha, Value) else const(alpha, dtype.wide)
 
 
-def _is_one(alpha: Operand) -> bool:
+def _is_one(alpha: ValueLike) -> bool:
     return not isinstance(alpha, Value) and alpha == 1
 
 
 @pointwise(aten.add.Tensor, aten.add.Scalar, operands=BINARY, dtypes=EVERY_DTYPE)
-def add(a: Value, b: Value, alpha: Operand, *, dtype: DType) -> Value:
+def add(a: Value, b: Value, alpha: ValueLike, *, dtype: DType) -> Value:
     if dtype is BOOL:
         return a | b & alpha
     return a + b if _is_one(alpha) else f.fma(b, _factor(alpha, dtype), a)
 
 
 @pointwise(aten.sub.Tensor, aten.sub.Scalar, operands=BINARY, dtypes=NUMBERS)
-def sub(a: Value, b: Value, alpha: Operand, *, dtype: DType) -> Value:
+def sub(a: Value, b: Value, alpha: ValueLike, *, dtype: DType) -> Value:
     return a - b if _is_one(alpha) else f.fma(b, -_factor(alpha, dtype), a)
 
 
 @pointwise(aten.rsub.Tensor, aten.rsub.Scalar, operands=(1, 0), dtypes=NUMBERS)
-def rsub(a: Value, b: Value, alpha: Operand, *, dtype: DType) -> Value:
+def rsub(a: Value, b: Value, alpha: ValueLike, *, dtype: DType) -> Value:
     return sub(b, a, alpha, dtype=dtype)
 
 
@@ -100,13 +100,13 @@ _POWERS = {
 
 @pointwise(aten.pow.Scalar, operands=BINARY, dtypes=NUMBERS, strides=lambda *_: None)
 @pointwise(aten.pow.Tensor_Tensor, operands=BINARY, dtypes=NUMBERS)
-def power(base: Value, exponent: Operand) -> Value:
+def power(base: Value, exponent: ValueLike) -> Value:
     require(base.dtype.is_float, Refusal.INTEGER_DIVISION)
     return f.power(base, exponent)
 
 
 @pointwise(aten.pow.Tensor_Scalar, operands=BINARY, dtypes=NUMBERS, constants=frozenset(_POWERS), wraps_numbers=False)
-def constant_power(base: Value, exponent: Operand, *, dtype: DType) -> Value:
+def constant_power(base: Value, exponent: ValueLike, *, dtype: DType) -> Value:
     # In float16 alone eager takes no square root, which shows at -0.0 and -inf.
     if isinstance(exponent, Value) or (dtype is F16 and abs(exponent) == 0.5):
         return power(base, exponent)
@@ -121,12 +121,12 @@ def lerp(start: Value, end: Value, weight: Value) -> Value:
 
 
 @pointwise(aten.addcmul.default, operands=TERNARY, dtypes=NUMBERS)
-def addcmul(x: Value, a: Value, b: Value, *, value: Operand) -> Value:
+def addcmul(x: Value, a: Value, b: Value, *, value: ValueLike) -> Value:
     return f.fma(a if _is_one(value) else a * value, b, x)
 
 
 @pointwise(aten.addcdiv.default, operands=TERNARY)
-def addcdiv(x: Value, a: Value, b: Value, *, value: Operand) -> Value:
+def addcdiv(x: Value, a: Value, b: Value, *, value: ValueLike) -> Value:
     return x + (a if _is_one(value) else a * value) / b
 
 

@@ -9,9 +9,9 @@ from npufuse import formula as f
 from npufuse.ir.expr import Array, Scalar, Value, const, number
 from npufuse.ir.prims import DType
 from npufuse.ir.trace import Trace
-from npufuse.ops.infer import format_strides, is_contiguous, require, suggested_format
+from npufuse.lower.infer import format_strides, is_contiguous, require, suggested_format
+from npufuse.lower.registry import declare
 from npufuse.ops.norm import affine, parameter_dtype
-from npufuse.ops.registry import declare
 from npufuse.refusal import Refusal
 
 aten = torch.ops.aten
@@ -63,10 +63,10 @@ class _Channels:
         return self.trace.sum(grad.widen(), self.axes), self.trace.sum(grad.widen() * (self.x - mean), self.axes)
 
     def input_gradient(
-        self, grad: Array, mean: Value, scale: Value, weight: Vector, level: Value, tilt: Value
+        self, grad: Array, mean: Value, scale: Value, weight: Vector, mean_grad: Value, mean_moment: Value
     ) -> Array:
-        """`level` and `tilt` are the gradient sums divided by the element count."""
-        projected = grad.widen() - level - (self.x - mean) * (scale * scale * tilt)
+        """`mean_grad` and `mean_moment` are the gradient sums divided by the element count."""
+        projected = grad.widen() - mean_grad - (self.x - mean) * (scale * scale * mean_moment)
         return self.like_input(projected * affine(scale, self.optional(weight), None))
 
 
@@ -95,12 +95,13 @@ def batch_norm(
 ) -> tuple[Array, ...]:
     channels = _Channels(trace, x)
     dtype = parameter_dtype(x, [weight, bias, running_mean, running_var])
-    dtype = dtype if trace.on_host else dtype.wide
+    dtype = dtype.wide if trace.conventions.wide_statistics else dtype
     require((running_mean is None) == (running_var is None))
     if not training:
         scale = _inverse_root(channels.spread(running_var), eps)
         result = channels.normalised(channels.spread(running_mean), scale, weight, bias)
-        unused = [trace.array((0,) if trace.on_host else x.shape[1:2], dtype) for _ in range(2)]
+        shape = (0,) if trace.conventions.empty_unused_statistics else x.shape[1:2]
+        unused = [trace.array(shape, dtype) for _ in range(2)]
         return result, *[trace.write(array, const(0, dtype.wide)) for array in unused]
 
     require(channels.count > 1)
@@ -145,7 +146,7 @@ def batch_norm_backward(
     wanted: Sequence[bool],
 ) -> tuple[Vector, ...]:
     channels = _Channels(trace, x)
-    saved = [saved_mean, saved_scale] if trace.on_host else []
+    saved = [] if trace.conventions.wide_statistics else [saved_mean, saved_scale]
     dtype = parameter_dtype(x, [weight, running_mean, running_var, *saved])
     mean = channels.spread(saved_mean if training else running_mean)
     scale = channels.spread(saved_scale) if training else _inverse_root(channels.spread(running_var), eps)
@@ -233,5 +234,5 @@ def backward_elementwise(
     channels = _Channels(trace, x)
     require(grad.shape == x.shape and grad.dtype is x.dtype)
     count = trace.sum(counts.to(channels.wide), range(len(counts.shape))).reshape(())
-    level, tilt = channels.spread(total) / count, channels.spread(moment) / count
-    return channels.input_gradient(grad, channels.spread(mean), channels.spread(scale), weight, level, tilt)
+    mean_grad, mean_moment = channels.spread(total) / count, channels.spread(moment) / count
+    return channels.input_gradient(grad, channels.spread(mean), channels.spread(scale), weight, mean_grad, mean_moment)

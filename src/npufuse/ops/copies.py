@@ -11,10 +11,10 @@ from npufuse.ir.expr import Array, Scalar, Value, const
 from npufuse.ir.prims import EVERY_DTYPE, DType
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape
-from npufuse.ops import infer
-from npufuse.ops.infer import Argument, require, strides_like, wrap_axis
-from npufuse.ops.pointwise import as_value
-from npufuse.ops.registry import declare
+from npufuse.lower import infer
+from npufuse.lower.infer import Argument, require, strides_like, wrap_axis
+from npufuse.lower.pointwise import as_value
+from npufuse.lower.registry import declare
 from npufuse.refusal import Refusal
 
 aten = torch.ops.aten

@@ -6,8 +6,8 @@ import torch
 
 from npufuse.ir.expr import Array, Value
 from npufuse.ir.trace import Trace
-from npufuse.ops.infer import pointwise_strides, require, shared_float
-from npufuse.ops.registry import declare
+from npufuse.lower.infer import pointwise_strides, require, shared_float
+from npufuse.lower.registry import declare
 
 aten = torch.ops.aten
 NONE, MEAN, SUM = range(3)  # How torch numbers a loss's `reduction`.
@@ -23,7 +23,7 @@ def mse_loss(trace: Trace, x: Array, target: Array, reduction: int) -> Array:
     dtype, error = shared_float([x, target]), _error(x, target, reduction)
     if reduction == NONE:
         strides = pointwise_strides(x.shape, ((x.shape, x.strides), (x.shape, target.strides)))
-        return trace.result(error * error, dtype, strides if trace.on_host else None)
+        return trace.result(error * error, dtype, None if trace.conventions.contiguous_results else strides)
     result, combine = trace.array((), dtype), trace.mean if reduction == MEAN else trace.sum
     trace.write(result.reshape((1,) * len(x.shape)), combine(error * error, range(len(x.shape))))
     return result

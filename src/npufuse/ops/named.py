@@ -6,9 +6,9 @@ import torch
 
 from npufuse.ir.expr import Array
 from npufuse.ir.trace import Trace
+from npufuse.lower.infer import require, shared_float, strides_like, wrap_axis
+from npufuse.lower.registry import declare
 from npufuse.ops.activations import silu
-from npufuse.ops.infer import require, shared_float, strides_like, wrap_axis
-from npufuse.ops.registry import declare
 
 _library = torch.library.Library("npufuse", "FRAGMENT")
 _library.define("mul_add(Tensor a, Tensor b, Tensor c) -> Tensor")

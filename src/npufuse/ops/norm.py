@@ -10,9 +10,9 @@ from npufuse.ir.expr import Array, Scalar, Value, number
 from npufuse.ir.prims import F32, DType
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape
-from npufuse.ops.infer import from_torch, is_contiguous, require, shared_float
+from npufuse.lower.infer import from_torch, is_contiguous, require, shared_float
+from npufuse.lower.registry import declare
 from npufuse.ops.reduce import reduced_axes
-from npufuse.ops.registry import declare
 from npufuse.refusal import Refusal
 
 aten = torch.ops.aten
@@ -97,7 +97,7 @@ def layer_norm(
     centered = x.widen() - mean
     scale = 1 / f.sqrt(trace.mean(centered * centered, axes) + number(eps, dtype))
     result = trace.result(affine(centered * scale, weight, bias), x.dtype)
-    statistics = dtype if trace.on_host else F32
+    statistics = F32 if trace.conventions.wide_statistics else dtype
     return result, trace.result(mean, statistics), trace.result(scale, statistics)
 
 
@@ -128,8 +128,8 @@ def layer_norm_backward(
 
     def of_input() -> Array:
         weighted = affine(g, weight, None)
-        level, tilt = trace.mean(weighted, axes), trace.mean(weighted * normal, axes)
-        return trace.result((weighted - level - normal * tilt) * factor, x.dtype)
+        mean_grad, mean_moment = trace.mean(weighted, axes), trace.mean(weighted * normal, axes)
+        return trace.result((weighted - mean_grad - normal * mean_moment) * factor, x.dtype)
 
     return (
         of_input() if wanted[0] else None,

@@ -10,8 +10,8 @@ from npufuse import formula as f
 from npufuse.ir.expr import Array, Scalar, Value, number
 from npufuse.ir.prims import BOOL, EVERY_DTYPE, F32, F64, I64, U8, DType
 from npufuse.ir.trace import Trace
-from npufuse.ops.infer import from_torch, require, shared_float, wrap_axis
-from npufuse.ops.registry import declare
+from npufuse.lower.infer import from_torch, require, shared_float, wrap_axis
+from npufuse.lower.registry import declare
 from npufuse.refusal import Refusal, Refused
 
 aten = torch.ops.aten
@@ -35,7 +35,7 @@ def _result(trace: Trace, value: Value, dtype: DType, axes: Collection[int], kee
 
 
 @declare(aten.sum.default, aten.sum.dim_IntList, dtypes=EVERY_DTYPE)
-def total(trace: Trace, x: Array, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None) -> Array:
+def sum_over(trace: Trace, x: Array, dims: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None) -> Array:
     result = from_torch(dtype) if dtype else x.dtype if x.dtype.is_float else I64
     require(result is not BOOL, Refusal.DTYPE)
     axes = reduced_axes(x, dims)

@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from npufuse.ir.axes import arrange
-from npufuse.ir.kernel import Geometry, Instr, Kernel, Operand, Step, Store
+from npufuse.ir.kernel import Geometry, Instr, Kernel, Operand, Store, Stride
 from npufuse.ir.prims import DType
 from npufuse.ir.stage import Stage
 from npufuse.ir.view import View
 from npufuse.schedule.group import Group, must_store
 
 NAME_PARTS = 6
-_STEPS = {0: Step.ZERO, 1: Step.UNIT}
+_STRIDES = {0: Stride.ZERO, 1: Stride.UNIT}
 
 
 class KernelCall(NamedTuple):
@@ -32,7 +32,7 @@ def assemble(group: Group, names: Sequence[str] = ()) -> KernelCall:
     builder = _Builder()
     stored: dict[View, bool] = {}  # Whether each is a total.
     for task in sorted(group.members, key=lambda task: task.position):
-        stage, is_total = group.members[task], task in group.totals
+        stage, is_total = group.members[task], task in group.column_sums
         assert isinstance(stage, Stage)
         builder.add(replace(stage, body=stage.body[:-1]) if is_total else stage)  # A total takes the sum's terms.
         if must_store(task, group.members):
@@ -48,11 +48,13 @@ def assemble(group: Group, names: Sequence[str] = ()) -> KernelCall:
     calls = tuple(sorted({node.call for node in group.members.values()}))
     kernel = Kernel(
         reduced=tuple(group.reduced[axis] for axis, _ in axes) or (False,),
-        operands=tuple(Operand(v.dtype, tuple(_STEPS.get(stride, Step.ANY) for stride in v.strides)) for v in views),
+        operands=tuple(
+            Operand(v.dtype, tuple(_STRIDES.get(stride, Stride.ANY) for stride in v.strides)) for v in views
+        ),
         scalars=tuple(dtype for _, dtype in builder.scalars),
         body=tuple(builder.body),
         stores=tuple(store for view, store in outputs.items() if not stored[view]),
-        totals=tuple(store for view, store in outputs.items() if stored[view]),
+        column_sums=tuple(store for view, store in outputs.items() if stored[view]),
         name=_name([names[call] for call in calls if names]),
     )
     return KernelCall(kernel, views, tuple(slot for slot, _ in builder.scalars), calls)

@@ -35,7 +35,7 @@ def reuse_product_buffers(groups: list[Group], graph: Graph) -> None:
             if (
                 node.store == view._replace(buffer=target)
                 and target not in taken
-                and task not in epilogue.totals
+                and task not in epilogue.column_sums
                 and graph.fresh.get(target) == graph.fresh[buffer] == view.numel * view.dtype.size
                 and next(iter(users[target])) is epilogue
                 and must_store(task, epilogue.members)

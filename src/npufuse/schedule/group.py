@@ -22,7 +22,7 @@ class Group:
     reduced: tuple[bool, ...]
     cost: int
     scalars: int
-    totals: frozenset[Task] = frozenset()  # The members that sum over the kept axes instead of the reduced ones.
+    column_sums: frozenset[Task] = frozenset()  # The members that sum over the kept axes instead of the reduced ones.
     successors: set["Group"] = field(default_factory=set)
     predecessors: set["Group"] = field(default_factory=set)
 

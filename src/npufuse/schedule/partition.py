@@ -7,9 +7,9 @@ from math import prod
 from npufuse.ir.kernel import Limits
 from npufuse.ir.stage import Stage
 from npufuse.ir.view import View, same_elements
+from npufuse.schedule.column_sums import MIN_ELEMENTS, absorb_column_sums, split_column_sums
 from npufuse.schedule.dependencies import Task
 from npufuse.schedule.group import Group, absorb
-from npufuse.schedule.totals import MIN_ELEMENTS, absorb_totals, split_totals
 
 MAX_SEARCH = 256  # Groups visited in a search for a cycle before one is assumed. This keeps planning linear.
 MAX_SIBLINGS = 3  # Earlier users of a buffer with which a stage tries to share a kernel.
@@ -35,9 +35,9 @@ def partition(tasks: list[Task], limits: Limits) -> list[Group]:
                 earlier.append((task, slot))
     # Totals go last, since they cost a launch or two that no other merge does.
     for (_, numel), sharers in users.items():
-        if limits.max_totals and numel >= MIN_ELEMENTS:
-            groups.merge_totals(sharers)
-    return [part for group in groups.in_order() for part in split_totals(group)]
+        if limits.max_column_sums and numel >= MIN_ELEMENTS:
+            groups.merge_column_sums(sharers)
+    return [part for group in groups.in_order() for part in split_column_sums(group)]
 
 
 class _Groups:
@@ -70,13 +70,13 @@ class _Groups:
         first.predecessors = (first.predecessors | second.predecessors) - {first, second}
         return True
 
-    def merge_totals(self, sharers: list[tuple[Task, int]]) -> None:
+    def merge_column_sums(self, sharers: list[tuple[Task, int]]) -> None:
         """Tries to unite the groups that reduce, among those of these users of one buffer."""
         by_place = {(self.of[task], self._view(task, slot).offset): (task, slot) for task, slot in sharers}
         links = [link for (group, _), link in by_place.items() if any(group.reduced)]
         for index, link in enumerate(links):
             for sibling in reversed(links[max(index - MAX_SIBLINGS, 0) : index]):
-                self.merge(*sibling, *link, absorb_totals)
+                self.merge(*sibling, *link, absorb_column_sums)
 
     def _view(self, task: Task, slot: int) -> View:
         node = self.of[task].members[task]

@@ -7,9 +7,9 @@ import pytest
 import torch
 from backends.kernels import Builder
 
-from npufuse.backends.ascend import cube
-from npufuse.backends.ascend.simulated import SimulatedRuntime, collect_counts
-from npufuse.interpreter import DTYPES, interpret
+from npufuse.backends.ascend.cube import program as cube
+from npufuse.backends.ascend.simulator.runtime import SimulatedRuntime, collect_counts
+from npufuse.backends.interpreter import DTYPES, interpret
 from npufuse.ir.stage import Product
 from npufuse.ir.view import View
 

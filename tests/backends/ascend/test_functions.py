@@ -9,10 +9,10 @@ import torch
 from backends.kernels import Builder, layout
 
 from npufuse.backends.ascend.backend import AscendBackend
+from npufuse.backends.ascend.codegen.primitives import PRIMITIVES
 from npufuse.backends.ascend.limits import LIMITS
-from npufuse.backends.ascend.primitives import PRIMITIVES
-from npufuse.backends.ascend.simulated import SimulatedRuntime
-from npufuse.interpreter import TORCH_DTYPES, interpret
+from npufuse.backends.ascend.simulator.runtime import SimulatedRuntime
+from npufuse.backends.interpreter import TORCH_DTYPES, interpret
 from npufuse.ir.prims import BOOL, F32, I32, PRIMS, REDUCTIONS
 
 BACKEND = AscendBackend(SimulatedRuntime())

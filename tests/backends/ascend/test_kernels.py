@@ -20,7 +20,7 @@ from backends.kernels import (
 
 from npufuse.backends.ascend.backend import AscendBackend
 from npufuse.backends.ascend.limits import LIMITS
-from npufuse.backends.ascend.simulated import SimulatedRuntime, collect_counts
+from npufuse.backends.ascend.simulator.runtime import SimulatedRuntime, collect_counts
 from npufuse.ir.kernel import Geometry
 from npufuse.ir.prims import BF16, BOOL, F32, I32, REDUCTIONS
 

@@ -16,7 +16,7 @@ from backends.kernels import GUARD, layout
 from npufuse.backends.cpu.backend import INCLUDE, PORTABLE_FLAGS
 from npufuse.backends.cpu.render import render, symbol
 from npufuse.backends.cpu.split import MAX_OPERANDS, MAX_RANK
-from npufuse.interpreter import TORCH_DTYPES
+from npufuse.backends.interpreter import TORCH_DTYPES
 
 _MAX_SCALARS = 64  # As in driver.c.
 _X86 = {

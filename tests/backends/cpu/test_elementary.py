@@ -10,7 +10,7 @@ import torch
 from backends.cpu.targets import TARGETS, Executable, assert_identical, bit_patterns
 from backends.kernels import Builder
 
-from npufuse.interpreter import TORCH_DTYPES
+from npufuse.backends.interpreter import TORCH_DTYPES
 from npufuse.ir.prims import F32, F64, PRIMS
 
 FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "pow", "fmod")

@@ -10,7 +10,7 @@ import torch
 from backends.cpu.targets import TARGETS, Executable, assert_identical, bit_patterns
 from backends.kernels import Builder, check_launch, layout
 
-from npufuse.interpreter import TORCH_DTYPES, evaluate
+from npufuse.backends.interpreter import TORCH_DTYPES, evaluate
 from npufuse.ir.prims import BF16, BOOL, F16, F32, F64, I32, I64, PRIMS, REDUCTIONS, U8, DType
 
 APPROXIMATE = {"exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "pow", "fmod", "fma"}

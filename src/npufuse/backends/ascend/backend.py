@@ -5,12 +5,12 @@ from typing import Protocol
 
 import torch
 
-from npufuse.backends.ascend import parameters, totals
-from npufuse.backends.ascend.body import Body
-from npufuse.backends.ascend.buffers import Buffers
-from npufuse.backends.ascend.limits import LIMITS
-from npufuse.backends.ascend.render import render
-from npufuse.backends.ascend.tiling import choose_tiling
+from npufuse.backends.ascend.codegen import column_sums, parameters
+from npufuse.backends.ascend.codegen.body import Body
+from npufuse.backends.ascend.codegen.buffers import Buffers
+from npufuse.backends.ascend.codegen.render import render
+from npufuse.backends.ascend.codegen.tiling import choose_tiling
+from npufuse.backends.ascend.limits import COSTS, LIMITS
 from npufuse.backends.base import Launch
 from npufuse.ir.kernel import Geometry, Kernel
 
@@ -38,7 +38,9 @@ class Runtime(Protocol):
 
 
 class AscendBackend:
+    source_suffix = ".asc"
     limits = LIMITS
+    costs = COSTS
     min_numel = 0  # On a device even the smallest op costs a launch, which is what fusing it saves.
 
     def __init__(self, runtime: Runtime) -> None:
@@ -59,7 +61,9 @@ class AscendProgram:
         buffers = Buffers(self._body)
         self._footprint = buffers.footprint
         self._binary = runtime.build(render(self._body, buffers), kernel.name)
-        self._closing = AscendProgram(totals.closing_kernel(len(kernel.totals)), runtime) if kernel.totals else None
+        self._closing = (
+            AscendProgram(column_sums.closing_kernel(len(kernel.column_sums)), runtime) if kernel.column_sums else None
+        )
         self.compiled: bool = self._binary.compiled or bool(self._closing and self._closing.compiled)
 
     def bind(self, geometry: Geometry, *, cores: int | None = None, prefer_split: bool = False) -> Launch:
@@ -73,8 +77,8 @@ class AscendProgram:
             dtype.size * (1 + sum((size - 1) * stride for size, stride in zip(geometry.sizes, strides, strict=True)))
             for (dtype, _), strides in zip(body.kernel.operands, geometry.strides, strict=True)
         ]
-        partial_rows = totals.PartialRows(body.kernel.totals, tiling.runs, geometry.sizes[-1])
-        for total in body.kernel.totals:
+        partial_rows = column_sums.PartialRows(body.kernel.column_sums, tiling.runs, geometry.sizes[-1])
+        for total in body.kernel.column_sums:
             lengths[total.operand] = partial_rows.nbytes
         loaded = [access.operand for access in (*body.streamed, *body.held)]
         stored = [store.operand for store in body.kernel.outputs]

@@ -2,9 +2,10 @@
 
 from functools import lru_cache
 
-from npufuse.backends.ascend.body import Body
-from npufuse.backends.ascend.buffers import CAPACITY, Buffers
-from npufuse.backends.ascend.tiling import MAX_COLUMNS
+from npufuse.backends.ascend.codegen.body import Body
+from npufuse.backends.ascend.codegen.buffers import CAPACITY, Buffers
+from npufuse.backends.ascend.codegen.tiling import MAX_COLUMNS
+from npufuse.ir.costs import Costs
 from npufuse.ir.kernel import Kernel, Limits
 from npufuse.ir.prims import BF16, BOOL, F16, F32, I32, PRIMS, REDUCTIONS
 
@@ -23,6 +24,9 @@ def _holds_row(kernel: Kernel, columns: int) -> bool:
     return columns <= MAX_COLUMNS and Buffers(Body(kernel)).footprint.bytes(1, columns) <= CAPACITY
 
 
+# Those of a 910B3: 1.2 TB/s, and 40 cores at 1.8 GHz that each take 64 elements in a cycle.
+COSTS = Costs(byte=1 / 1.2e12, addition=1 / (40 * 1.8e9 * 64), launch=1e-5, eager_op=1e-5, build=3.0)
+
 LIMITS = Limits(
     dtypes=frozenset({F32, F16, BF16, I32, BOOL}),
     prims=_PRIMS,
@@ -34,6 +38,6 @@ LIMITS = Limits(
     max_cost=300,  # The instruction cache holds 32 KiB.
     strided_lanes=False,  # A transfer moves contiguous runs; a gather would take 32 bytes on chip per element.
     max_matrix_side=65280,
-    max_totals=4,  # Each keeps a tile on chip.
+    max_column_sums=4,  # Each keeps a tile on chip.
     holds_row=_holds_row,
 )

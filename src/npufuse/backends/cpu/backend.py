@@ -17,6 +17,7 @@ from npufuse.backends.cpu.passes import Passes
 from npufuse.backends.cpu.render import render, symbol
 from npufuse.backends.cpu.split import MAX_OPERANDS, MAX_RANK, holds_row, split
 from npufuse.backends.cpu.staging import stage
+from npufuse.ir.costs import Costs
 from npufuse.ir.kernel import Geometry, Kernel, Limits
 from npufuse.ir.prims import EVERY_DTYPE, PRIMS
 
@@ -38,7 +39,11 @@ _Runtime = Callable[[bytes, bytes], None]
 
 class CpuBackend:
     name = "cpu"
+    source_suffix = ".c"
     min_numel = 65536
+    costs = Costs(
+        byte=2e-11, addition=1e-11, launch=4e-6, eager_op=2e-6, build=0.1, cache_bytes=16 << 20, cached_byte=8e-12
+    )
     limits = Limits(
         dtypes=EVERY_DTYPE,
         prims={prim: dtypes for prim, (_, dtypes) in PRIMS.items()},
@@ -48,7 +53,7 @@ class CpuBackend:
         max_scalars=48,
         max_cost=400,
         strided_lanes=True,
-        max_totals=4,
+        max_column_sums=4,
         holds_row=holds_row,
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from npufuse.ir.kernel import Kernel, Step, Store
+from npufuse.ir.kernel import Kernel, Store, Stride
 from npufuse.ir.prims import REDUCTIONS, cost
 
 _WORTH_KEEPING = 8  # The cost from which a value is cheaper to write to scratch and read back than to recompute.
@@ -20,7 +20,7 @@ class Pass:
 
     reductions: list[int]
     stores: list[Store]
-    totals: list[Store] = field(default_factory=list)
+    column_sums: list[Store] = field(default_factory=list)
     values: list[int] = field(default_factory=list)  # The per-element values that it needs, in program order.
     fetched: set[int] = field(default_factory=set)  # Those of them that an earlier pass has saved.
     saved: list[int] = field(default_factory=list)
@@ -105,12 +105,12 @@ class Passes:
         kernel, depths = self.kernel, self.kernel.depths
         stores = [store for store in kernel.stores if store not in self.final_stores]
         count = max([depths[value] for value in self.reductions], default=0)
-        count = max([count, *(depths[store.value] + 1 for store in (*stores, *kernel.totals))])
+        count = max([count, *(depths[store.value] + 1 for store in (*stores, *kernel.column_sums))])
         passes = [Pass([value for value in self.reductions if depths[value] == n + 1], []) for n in range(count)]
         if stores:
             passes[-1].stores = stores  # Until then, an operand that is updated in place must keep its old values.
-        if kernel.totals:
-            passes[-1].totals = list(kernel.totals)
+        if kernel.column_sums:
+            passes[-1].column_sums = list(kernel.column_sums)
 
         first_computed: dict[int, Pass] = {}
         for each in passes:
@@ -127,7 +127,7 @@ class Passes:
 
     def _roots(self, each: Pass) -> list[int]:
         reduced = [self.kernel.body[value].args[0] for value in each.reductions]
-        return reduced + [store.value for store in (*each.stores, *each.totals)]
+        return reduced + [store.value for store in (*each.stores, *each.column_sums)]
 
     def _is_worth_keeping(self, value: int, saved: Collection[int]) -> bool:
         if self.has_columns or not self.kernel.spans[value] >> self.last:
@@ -141,7 +141,7 @@ class Passes:
         for value in each.values:
             prim, _, args, _ = kernel.body[value]
             chains[value] = 0 if value in each.fetched else cost(prim) + max([0, *(chains.get(a, 0) for a in args)])
-        is_strided = any(operand.steps[-1] is Step.ANY for operand in kernel.operands)
+        is_strided = any(operand.strides[-1] is Stride.ANY for operand in kernel.operands)
         if self.has_columns or is_strided or max(chains.values(), default=0) < _LONG_CHAIN:
             return 1
         choices = (4, 2) if kernel.rank == 1 else (2,)  # Rows may be short, and the vectors beyond their end are waste.
@@ -164,7 +164,7 @@ class Passes:
         return [
             index
             for index, (_, steps) in enumerate(self.kernel.operands)
-            if steps[-1] is Step.UNIT and (axis < 0 or steps[axis] is Step.ANY)
+            if steps[-1] is Stride.UNIT and (axis < 0 or steps[axis] is Stride.ANY)
         ]
 
     def _find_kept_columns(self) -> list[int]:

@@ -7,7 +7,7 @@ from functools import reduce
 
 from npufuse.backends.cpu.passes import Pass, Passes
 from npufuse.backends.cpu.rounding import roundings
-from npufuse.ir.kernel import Instr, Kernel, Step
+from npufuse.ir.kernel import Instr, Kernel, Stride
 from npufuse.ir.prims import BF16, COMPARISONS, F32, F64, I64, REDUCTIONS, DType
 
 _SUFFIXES = dict(zip(DType, ("bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"), strict=True))
@@ -42,7 +42,9 @@ class _Renderer:
         self.last = kernel.rank - 1
         self.saved = [value for each in self.plan.passes for value in each.saved]
         self.roundings = roundings(kernel)
-        self.shares_rows = not kernel.totals  # Whether threads that cooperate take parts of each row, or whole rows.
+        self.shares_rows = (
+            not kernel.column_sums
+        )  # Whether threads that cooperate take parts of each row, or whole rows.
         self.way = 0  # Which of the vectors that the innermost loop takes at a time is being written.
         self.lines: list[str] = []
         self.indent = 0
@@ -72,7 +74,7 @@ class _Renderer:
         self._line('#include "vector.h"')
         if any(body[value].prim in _ELEMENTARY for value in self.plan.live):
             self._line('#include "elementary.h"')
-        if self.plan.reductions or self.kernel.totals:
+        if self.plan.reductions or self.kernel.column_sums:
             self._line('#include "accumulators.h"')
         self._line("")
 
@@ -85,7 +87,7 @@ class _Renderer:
             self._line(
                 f"{'' if index in stored else 'const '}s_{_SUFFIXES[dtype]} *const p{index} = box->data[{index}];"
             )
-            axes = [axis for axis, step in enumerate(steps) if step is Step.ANY]
+            axes = [axis for axis, step in enumerate(steps) if step is Stride.ANY]
             if strides := ", ".join(f"s{index}_{axis} = box->strides[{index * rank + axis}]" for axis in axes):
                 self._line(f"const int64_t {strides};")
         if leads := ", ".join(f"lead{index} = box->leads[{index}]" for index in self.plan.prefetched):
@@ -113,20 +115,20 @@ class _Renderer:
             ways = max(each.ways for each in plan.passes)
             self._line(f"struct {{ {fields} }} *const scratch = box->scratch;")
             self._line(f"const int64_t row_vectors = ((n{self.last} - 1) / ({ways} * LANES) + 1) * {ways};")
-            room = "SCRATCH_BYTES" + " - TOTALS_BYTES" * bool(self.kernel.totals)
+            room = "SCRATCH_BYTES" + " - TOTALS_BYTES" * bool(self.kernel.column_sums)
             self._line(f"const int row_fits = {outer_sizes}row_vectors * sizeof *scratch <= {room};")
 
     def _start_totals(self) -> None:
-        if totals := self.kernel.totals:
+        if totals := self.kernel.column_sums:
             fields = " ".join(f"total_sum_f32 of{operand};" for operand, _ in totals)
             self._line(f"struct {{ {fields} }} *const totals = box->scratch + SCRATCH_BYTES - TOTALS_BYTES;")
             self._line(f"__builtin_memset(totals, 0, (n{self.last} / LANES + MAX_WAYS) * sizeof *totals);")
 
     def _store_totals(self) -> None:
-        if self.kernel.totals:
+        if self.kernel.column_sums:
             self._line(f"MERGE_COLUMNS(box, totals, n{self.last}, merge_sum_f32);")
             with self._block("if (box->leader)"), self._lane_loop(1):
-                for operand, _ in self.kernel.totals:
+                for operand, _ in self.kernel.column_sums:
                     self._write(operand, f"lanes_sum_f32(totals[j].of{operand})")
 
     def _row_passes(self) -> None:
@@ -203,7 +205,7 @@ class _Renderer:
             self._line(f"{total} = fold_{self._reduction(value)}({total}, {source}, {lanes});")
         for store in each.stores:
             self._write(store.operand, self._name(store.value))
-        for operand, value in each.totals:
+        for operand, value in each.column_sums:
             total = f"totals[{self._slot}].of{operand}"
             self._line(f"{total} = fold_sum_f32({total}, {self._name(value)}, FULL_TAIL);")
         for operand in each.prefetched:
@@ -231,7 +233,7 @@ class _Renderer:
     def _write(self, operand: int, value: str) -> None:
         dtype, steps = self.kernel.operands[operand]
         suffix, address = _SUFFIXES[dtype], self._address(operand)
-        if steps[-1] is Step.ANY:
+        if steps[-1] is Stride.ANY:
             self._line(f"scatter_{suffix}({address}, s{operand}_{self.last}, {value}, {self._tail});")
         elif operand in self.plan.streamed:
             self._line(f"stream_{suffix}({address}, {value}, {self._tail}, {self._index(self.last)} <= last_streamed);")
@@ -246,8 +248,8 @@ class _Renderer:
         instr = self.kernel.body[value]
         prim, suffix = instr.prim, _SUFFIXES[instr.dtype]
         if prim == "load":
-            step, address = self.kernel.operands[instr.slot].steps[-1], self._address(instr.slot)
-            if step is Step.ANY:
+            step, address = self.kernel.operands[instr.slot].strides[-1], self._address(instr.slot)
+            if step is Stride.ANY:
                 return f"gather_{suffix}({address}, s{instr.slot}_{self.last}, {self._tail})"
             return f"load_{suffix}({address}, {self._tail})" if step else f"splat_{suffix}(*({address}))"
         if prim == "scalar":
@@ -269,9 +271,9 @@ class _Renderer:
 
     def _address(self, operand: int) -> str:
         terms = [f"p{operand}"]
-        for axis, step in enumerate(self.kernel.operands[operand].steps):
+        for axis, step in enumerate(self.kernel.operands[operand].strides):
             if step:
-                terms.append(self._index(axis) + ("" if step is Step.UNIT else f" * s{operand}_{axis}"))
+                terms.append(self._index(axis) + ("" if step is Stride.UNIT else f" * s{operand}_{axis}"))
         return " + ".join(terms)
 
     def _ways(self, count: int) -> Iterator[None]:

@@ -32,7 +32,7 @@ class Split(NamedTuple):
 
 def holds_row(kernel: Kernel, columns: int) -> bool:
     """Whether a thread's scratch has room for a row of doubles for each of the kernel's totals."""
-    return 8 * (columns + _MAX_WAYS * GRANULE) * len(kernel.totals) <= _TOTALS_BYTES
+    return 8 * (columns + _MAX_WAYS * GRANULE) * len(kernel.column_sums) <= _TOTALS_BYTES
 
 
 def split(plan: Passes, geometry: Geometry, threads: int) -> Split:
@@ -51,7 +51,7 @@ def split(plan: Passes, geometry: Geometry, threads: int) -> Split:
     def unevenness(axis: int) -> float:
         return max(divide_up(units[axis], threads) * threads / units[axis], 1 + 1 / _FINE)
 
-    if kernel.totals:
+    if kernel.column_sums:
         return Split(threads, tuple(cuts), min(kept, key=unevenness))
     apart = _balance(cuts, units, kept, threads)
     if plan.reductions:

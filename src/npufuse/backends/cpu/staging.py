@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from npufuse.backends.cpu.split import GRANULE
 from npufuse.backends.sizes import divide_up, round_up
-from npufuse.ir.kernel import Geometry, Kernel, Step
+from npufuse.ir.kernel import Geometry, Kernel, Stride
 
 STAGING_BYTES = 256 << 10  # As in include/runtime.c.
 _LINE_BYTES = 64
@@ -36,16 +36,16 @@ def stage(kernel: Kernel, geometry: Geometry, cuts: Sequence[int]) -> tuple[list
     seen: list[Sequence[int]] = list(geometry.strides)
     offset = 0
     for index, (dtype, steps) in enumerate(kernel.operands):
-        if any(kernel.reduced) or steps[-1] is not Step.ANY or steps.count(Step.UNIT) != 1:
+        if any(kernel.reduced) or steps[-1] is not Stride.ANY or steps.count(Stride.UNIT) != 1:
             continue
-        dense_axis = steps.index(Step.UNIT)
+        dense_axis = steps.index(Stride.UNIT)
         lines = divide_up(tile[dense_axis] * dtype.size, _LINE_BYTES)
         if geometry.strides[index][-1] * dtype.size % _CONFLICTING_BYTES or tile[dense_axis] < GRANULE:
             continue
-        strides = [int(step is Step.UNIT) for step in steps]
+        strides = [int(step is Stride.UNIT) for step in steps]
         extent = (lines | 1) * _LINE_BYTES // dtype.size  # An odd number of lines spreads rows over every set.
         for axis in reversed(range(kernel.rank)):
-            if steps[axis] is Step.ANY:
+            if steps[axis] is Stride.ANY:
                 strides[axis], extent = extent, extent * tile[axis]
         if offset + extent * dtype.size <= STAGING_BYTES:
             staged.append(Staged(index, offset, dense_axis, index in loaded, index in stored))

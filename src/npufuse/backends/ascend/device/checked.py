@@ -7,8 +7,8 @@ import torch
 from torch_npu import npu
 
 from npufuse.backends.ascend.backend import AscendBackend, AscendProgram, Runtime
-from npufuse.backends.ascend.cube import MixedKernel, MixedProgram
-from npufuse.backends.ascend.cube_backend import CubeBackend
+from npufuse.backends.ascend.cube.backend import CubeBackend
+from npufuse.backends.ascend.cube.program import MixedKernel, MixedProgram
 from npufuse.backends.ascend.device import acl, known_answer
 from npufuse.backends.ascend.device.torch_npu_private import drained_stream, key_of, selected
 from npufuse.backends.base import BuildError

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 
 from npufuse.backends.ascend.backend import AscendProgram
-from npufuse.backends.ascend.cube import MixedProgram
-from npufuse.backends.ascend.cube_pairing import SUMS, TILE_SIDE, MixedGeometry, MixedKernel
+from npufuse.backends.ascend.cube.pairing import SUMS, TILE_SIDE, MixedGeometry, MixedKernel
+from npufuse.backends.ascend.cube.program import MixedProgram
 from npufuse.backends.ascend.device import reference
 from npufuse.backends.base import BuildError, Launch
-from npufuse.interpreter import TORCH_DTYPES
-from npufuse.ir.kernel import Geometry, Kernel, Step
+from npufuse.backends.interpreter import TORCH_DTYPES
+from npufuse.ir.kernel import Geometry, Kernel, Stride
 from npufuse.ir.prims import DType
 from npufuse.ir.view import Shape, extent
 
@@ -69,7 +69,10 @@ def check_mixed(kernel: MixedKernel, program: MixedProgram, bench: Bench) -> Non
         *batch, rows, columns = trial.sizes
         factors, factor_strides = [], []
         for sides, transposed in zip(((rows, depth), (depth, columns)), kernel.transposed, strict=True):
-            steps = (*(Step.ANY,) * batch_rank, *((Step.UNIT, Step.ANY) if transposed else (Step.ANY, Step.UNIT)))
+            steps = (
+                *(Stride.ANY,) * batch_rank,
+                *((Stride.UNIT, Stride.ANY) if transposed else (Stride.ANY, Stride.UNIT)),
+            )
             factors.append(window := _window(kernel.dtype, (*batch, *sides), steps, trial.gap))
             factor_strides.append((*window.strides[:-2], max(window.strides[-2:])))
         attempt = _Attempt(kernel.epilogue, trial, factors)
@@ -84,12 +87,12 @@ def _stretched(sizes: list[int], axis: int) -> Shape:
     return tuple(sizes)
 
 
-def _window(dtype: DType, sizes: Shape, steps: Sequence[Step], gap: int) -> Window:
+def _window(dtype: DType, sizes: Shape, steps: Sequence[Stride], gap: int) -> Window:
     """It has size 1 along the axes on which it does not move."""
-    strides = [int(step == Step.UNIT) for step in steps]
+    strides = [int(step == Stride.UNIT) for step in steps]
     covered = extent(sizes, tuple(strides))
     for axis in reversed(range(len(steps))):
-        if steps[axis] == Step.ANY:
+        if steps[axis] == Stride.ANY:
             strides[axis] = covered + gap
             covered = strides[axis] * sizes[axis]
     return Window(dtype, tuple(size if step else 1 for size, step in zip(sizes, steps, strict=True)), tuple(strides))

@@ -1,7 +1,8 @@
 """One NPU, as capture and the flush see it."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import cast
 
 import torch
@@ -19,6 +20,8 @@ from npufuse.backends.ascend.device.torch_npu_private import (
     takes_events,
 )
 from npufuse.backends.base import Backend, Cube
+from npufuse.ir.conventions import Conventions
+from npufuse.ir.view import Shape
 from npufuse.refusal import Refusal
 from npufuse.torch_private import in_backward
 
@@ -36,7 +39,8 @@ _format_of = torch.ops.npu.get_npu_format.default
 
 
 class Npu:
-    is_host = False
+    conventions = Conventions(contiguous_results=True, wide_statistics=True, empty_unused_statistics=False)
+    has_streams = True
 
     def __init__(self, index: int, versions: str) -> None:
         self._index = index
@@ -47,6 +51,12 @@ class Npu:
         self.cube: Cube | None = CheckedCube(mixed, examiner)
         with npu.device(index):
             self._known_streams = {key_of(npu.default_stream())}
+
+    def allocator(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device("npu", self._index))
+
+    def prepare_write(self, address: int, nbytes: int) -> None:
+        return None
 
     def refuse(self, tensors: Sequence[torch.Tensor]) -> Refusal | None:
         if npu.is_current_stream_capturing():

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from npufuse.interpreter import column_totals, evaluate
+from npufuse.backends.interpreter import column_sums, evaluate
 from npufuse.ir.kernel import Instr, Kernel
 from npufuse.ir.prims import BOOL, F32, I32, DType
 
@@ -22,7 +22,7 @@ _ABSOLUTE_ERROR = frozenset({"log", "tanh", "erf", "erfc", "sin", "cos"})  # The
 
 def answers(kernel: Kernel, operands: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
     """The value of each output, in float64."""
-    return _Variant(kernel, [0.0] * (len(kernel.body) + len(kernel.totals))).evaluate(operands, scalars)
+    return _Variant(kernel, [0.0] * (len(kernel.body) + len(kernel.column_sums))).evaluate(operands, scalars)
 
 
 def tolerances(kernel: Kernel, operands: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
@@ -31,7 +31,9 @@ def tolerances(kernel: Kernel, operands: Sequence[torch.Tensor], scalars: Sequen
     spreads = [torch.zeros_like(answer) for answer in exact]
     for seed in range(3):
         generator = random.Random(seed)
-        nudges = [NUDGE * generator.uniform(0.5, 1) * generator.choice((-1, 1)) for _ in kernel.body + kernel.totals]
+        nudges = [
+            NUDGE * generator.uniform(0.5, 1) * generator.choice((-1, 1)) for _ in kernel.body + kernel.column_sums
+        ]
         for sign in (1, -1):  # A value on the edge of a step crosses it in one of the two directions.
             nudged = _Variant(kernel, [sign * nudge for nudge in nudges]).evaluate(operands, scalars)
             spreads = [torch.maximum(s, distance(a, b)) for s, a, b in zip(spreads, exact, nudged, strict=True)]
@@ -57,14 +59,16 @@ class _Variant:
         for instr, nudge in zip(kernel.body, nudges, strict=False):
             positions.append(self._translate(instr._replace(args=tuple(positions[arg] for arg in instr.args)), nudge))
         self._stored = [positions[store.value] for store in kernel.stores]
-        self._totals = [(positions[total.value], nudges[at]) for at, total in enumerate(kernel.totals, len(positions))]
+        self._totals = [
+            (positions[total.value], nudges[at]) for at, total in enumerate(kernel.column_sums, len(positions))
+        ]
 
     def evaluate(self, operands: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
         values = evaluate(self._body, self._reduced, operands, scalars)
         shape, results = operands[0].shape, [values[position].double() for position in self._stored]
         for position, nudge in self._totals:
             terms = values[position].double()
-            results.append(column_totals(terms + nudge * terms.abs() if nudge else terms, shape))
+            results.append(column_sums(terms + nudge * terms.abs() if nudge else terms, shape))
         return [result.expand(shape) for result in results]
 
     def _translate(self, instr: Instr, nudge: float) -> int:

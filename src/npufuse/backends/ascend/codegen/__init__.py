@@ -1,0 +1,1 @@
+"""Writes a kernel as Ascend C for the vector cores, and chooses its tiles."""

@@ -1,0 +1,161 @@
+"""Cuts one geometry into tiles that fit on chip, and shares them among the cores.
+
+Each candidate is priced by the memory traffic of its busiest core, in bytes. The prices below follow the vendor's
+guidance on transfer sizes. None of them has been measured.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+from npufuse.backends.ascend.codegen.body import Access, Body
+from npufuse.backends.ascend.codegen.buffers import CAPACITY
+from npufuse.backends.ascend.codegen.vector import LANE_GROUP, Room
+from npufuse.backends.sizes import divide_up, round_up
+from npufuse.ir.kernel import Geometry
+
+MAX_ROWS = 248  # An instruction repeats at most 255 times: once for each row, or for each 64 lanes of one.
+MAX_COLUMNS = 127 * LANE_GROUP
+# The terms of a total that are added one after another. So few stay within a part in a million, and a compensated sum
+# would keep a second tile on chip.
+MAX_RUN = 64
+_BLOCK_BYTES = 32
+_LONGEST_GAP = 2**32 - 1
+
+_SHORTEST_TILE = 8 << 10  # A shorter transfer of a tile is taken to last as long as this one.
+_TRANSFER_PRICE = 2 << 10
+_ROW_PRICE = 128  # For each further run of a transfer that is not contiguous.
+_LAUNCH_PRICE = 1 << 20
+
+
+class Tiling(NamedTuple):
+    extents: tuple[int, ...]
+    row_axis: int | None
+    rows: int
+    pitch: int
+    tiles: tuple[int, ...]  # Along each axis.
+    paces: tuple[int, ...]
+    jobs: int
+    sweeps: int
+    teams: int  # Each takes consecutive jobs.
+    parts: int  # The cores in a team. More than one share the sweeps of a job, with a launch for each pass.
+
+    @property
+    def runs(self) -> int:
+        """The partial rows of each total. A core's sums outlast a job only if the next tile has the same columns."""
+        return self.jobs if self.sweeps > 1 else self.teams * divide_up(self.jobs, self.teams * MAX_RUN)
+
+
+def choose_tiling(body: Body, footprint: Room, geometry: Geometry, cores: int, prefer_split: bool) -> Tiling:
+    planner = _Planner(body, footprint, geometry, cores)
+    return min(
+        planner.candidates(),
+        key=lambda tiling: (prefer_split and tiling.parts == 1, planner.price(tiling), tiling.teams * tiling.parts),
+    )
+
+
+class _Planner:
+    def __init__(self, body: Body, footprint: Room, geometry: Geometry, cores: int) -> None:
+        self.body, self.footprint, self.cores = body, footprint, cores
+        self.sizes, self.strides = geometry
+        self.reduced, self.last = body.kernel.reduced, body.kernel.rank - 1
+        self.accesses = body.accesses
+        self.alignment = _BLOCK_BYTES // min([4] + [each.dtype.size for each in self.accesses if each.is_tile])
+        # Axes along which held operands move go outermost, so that those are read again as seldom as can be.
+        held = [each for each in body.held if each.is_tile]
+        self.order = sorted(
+            range(self.last + 1),
+            key=lambda axis: (self.reduced[axis], -sum(each.dtype.size for each in held if each.span >> axis & 1)),
+        )
+
+    def candidates(self) -> Iterator[Tiling]:
+        groups = range(LANE_GROUP, MAX_COLUMNS + 1, LANE_GROUP)
+        widest = LANE_GROUP * bisect_right(groups, CAPACITY, key=lambda pitch: self.footprint.bytes(1, pitch))
+        limits = [widest] + [1 << power for power in range(13, 4, -1) if 1 << power < widest]
+        for width in dict.fromkeys(self._extent(self.last, divide_up(self.sizes[-1], limit)) for limit in limits):
+            stackable: list[int | None] = [axis for axis in range(self.last) if self._can_stack(axis, width)]
+            for row_axis in stackable or [None]:
+                extents = [1] * self.last + [width]
+                if row_axis is not None:
+                    extents[row_axis] = self._extent(row_axis, divide_up(self.sizes[row_axis], self._most_rows(width)))
+                yield from self._shares(extents, row_axis)
+
+    def _extent(self, axis: int, pieces: int) -> int:
+        extent = divide_up(self.sizes[axis], pieces)
+        if axis == self.last:  # Long rows are cut at 512 bytes, where transfers are fastest.
+            extent = round_up(extent, LANE_GROUP if extent > 8 * LANE_GROUP else self.alignment)
+        return min(extent, self.sizes[axis])
+
+    def _most_rows(self, width: int) -> int:
+        pitch = round_up(width, self.alignment)
+        return bisect_right(range(1, MAX_ROWS + 1), CAPACITY, key=lambda rows: self.footprint.bytes(rows, pitch))
+
+    def _can_stack(self, axis: int, width: int) -> bool:
+        """Whether one copy can take several rows. Its gap between rows has 32 bits and no sign."""
+        return self.sizes[axis] > 1 and all(
+            0 <= (self.strides[each.operand][axis] - (width if each.is_tile else 1)) * each.dtype.size <= _LONGEST_GAP
+            for each in self.accesses
+            if each.span >> axis & 1
+        )
+
+    def _shares(self, extents: list[int], row_axis: int | None) -> Iterator[Tiling]:
+        """The tiles as they are, and cut a little smaller so that every core gets the same number."""
+        whole = self._tiling(extents, row_axis, 1)
+        for tiling in dict.fromkeys((whole, self._tiling(extents, row_axis, self.cores))):
+            yield tiling
+            is_split = tiling.parts > 1
+            count, takers = (tiling.sweeps, tiling.parts) if is_split else (tiling.jobs, self.cores)
+            for axis in (row_axis, self.last):
+                if axis is not None and self.reduced[axis] == is_split:
+                    pieces = round_up(count, takers) * tiling.tiles[axis] // count
+                    evened = [*extents[:axis], self._extent(axis, pieces), *extents[axis + 1 :]]
+                    yield self._tiling(evened, row_axis, tiling.parts)
+
+    def _tiling(self, extents: list[int], row_axis: int | None, most_parts: int) -> Tiling:
+        tiles = [divide_up(size, extent) for size, extent in zip(self.sizes, extents, strict=True)]
+        paces, counts = [1] * len(tiles), {False: 1, True: 1}
+        for axis in reversed(self.order):
+            paces[axis] = counts[self.reduced[axis]]
+            counts[self.reduced[axis]] *= tiles[axis]
+        jobs, sweeps = counts[False], counts[True]
+        rows, pitch = 1 if row_axis is None else extents[row_axis], round_up(extents[-1], self.alignment)
+
+        # The partial results of a job are merged in one tile.
+        result_rows = rows if row_axis is not None and not self.reduced[row_axis] else 1
+        if self.reduced[-1]:
+            mergeable = round_up(rows * pitch, LANE_GROUP) // round_up(result_rows, 8)
+        else:
+            mergeable = rows if result_rows == 1 else 1
+        parts = max(min(most_parts, self.cores // jobs, sweeps, mergeable), 1) if self.body.reductions else 1
+        teams = min(jobs, self.cores)
+        return Tiling(tuple(extents), row_axis, rows, pitch, tuple(tiles), tuple(paces), jobs, sweeps, teams, parts)
+
+    def price(self, tiling: Tiling) -> float:
+        body = self.body
+        jobs = divide_up(tiling.jobs, tiling.teams)
+        visits = jobs * divide_up(tiling.sweeps, tiling.parts)
+
+        def passes(access: Access) -> int:
+            return 1 if tiling.sweeps == 1 else max(body.last_pass + 1 - access.level, 1)
+
+        total = sum(self._transfer(each, tiling) * visits * passes(each) for each in body.streamed)
+        total += sum(self._transfer(each, tiling) * visits for each in body.element_stores)
+        total += sum(self._transfer(each, tiling) * jobs for each in body.row_stores)
+        partial_rows = divide_up(tiling.runs, tiling.teams) * divide_up(tiling.sweeps, tiling.parts)
+        total += len(body.kernel.column_sums) * partial_rows * (_TRANSFER_PRICE + 2 * 4 * tiling.extents[-1])
+        for access in body.held:
+            moving = [at for at, axis in enumerate(self.order) if access.span >> axis & 1 and tiling.tiles[axis] > 1]
+            reuse = prod(tiling.tiles[axis] for axis in self.order[max(moving, default=-1) + 1 :])
+            reads = divide_up(visits, reuse) * (passes(access) if reuse < tiling.sweeps else 1)
+            total += self._transfer(access, tiling) * reads
+        return total + _LAUNCH_PRICE * (body.last_pass + bool(body.row_stores)) * (tiling.parts > 1)
+
+    def _transfer(self, access: Access, tiling: Tiling) -> int:
+        width = tiling.extents[-1] if access.is_tile else 1
+        rows = runs = 1
+        if tiling.row_axis is not None and access.span >> tiling.row_axis & 1:
+            is_dense = self.strides[access.operand][tiling.row_axis] == width and width in (1, tiling.pitch)
+            rows, runs = tiling.rows, 1 if is_dense else tiling.rows
+        moved = max(rows * width * access.dtype.size, _SHORTEST_TILE * access.is_tile)
+        return _TRANSFER_PRICE + moved + _ROW_PRICE * (runs - 1)

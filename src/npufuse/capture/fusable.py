@@ -1,0 +1,162 @@
+"""The routes of the ops that have a lowering."""
+
+from collections.abc import Sequence
+from math import prod
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from npufuse import torch_private as private
+from npufuse.backends.devices import ACCELERATORS
+from npufuse.capture.block import Block
+from npufuse.capture.eager import Eager, Kwargs
+from npufuse.capture.queue import queue
+from npufuse.engine.calls import Call
+from npufuse.engine.source_line import user_line
+from npufuse.ir.expr import broadcast
+from npufuse.lower import foreach, registry
+from npufuse.lower.key import PLAIN, describe
+from npufuse.lower.signature import Signature, signature_of
+from npufuse.refusal import Flush, Refusal, Refused
+from npufuse.torch_private import OpOverload
+
+_TOO_SMALL = Refusal.TOO_SMALL
+
+
+class Fusable(Eager):
+    def __init__(self, form: registry.Form) -> None:
+        super().__init__(form.op)
+        self.form, self.declaration = form, form.declaration
+        self.size = form.declaration.size
+
+    def run(self, block: Block, args: tuple, kwargs: Kwargs, weight: int = 1) -> Any:
+        is_small = block.min_numel and self._is_small(args, block.min_numel)
+        if is_small and not (queue.buffers and self._meets_pending(args, kwargs)):
+            cost = block.bypassed.get(self)
+            if cost is None:
+                return self._first_bypass(block, args, kwargs, weight)
+            start = perf_counter()
+            result = self.kernel(*args, **kwargs)
+            cost.seconds += perf_counter() - start
+            cost.count += 1
+            block.report.ops_eager += weight
+            return result
+        try:
+            return self._capture(block, args, kwargs, weight, bool(is_small))
+        except Refused as refused:
+            reason = refused.reason
+        return self.fall_back(block, args, kwargs, reason, weight)
+
+    def _first_bypass(self, block: Block, args: tuple, kwargs: Kwargs, weight: int) -> Any:
+        result = self.fall_back(block, args, kwargs, _TOO_SMALL, weight)
+        if not (self.is_opaque or self.bumps_inside or block.tracks_lines):
+            block.bypassed[self] = block.report.costs[self.label, _TOO_SMALL, None]
+        return result
+
+    def _is_small(self, args: tuple, min_numel: int) -> bool:
+        """A quick test that spares small host ops a signature."""
+        if self.size:
+            return self.size(*args) < min_numel and not _is_off_host(args[0])
+        previous, previous_numel = None, 0
+        for arg in args:
+            if type(arg) in PLAIN and (numel := arg.numel()) > 1:
+                if numel >= min_numel:
+                    return False
+                if numel * previous_numel >= min_numel and _broadcast_numel(previous, arg) >= min_numel:
+                    return False
+                previous, previous_numel = arg, numel
+        return not _is_off_host(args[0]) if previous is None else previous.is_cpu
+
+    def _meets_pending(self, args: tuple, kwargs: Kwargs) -> bool:
+        return queue.conflicts(*self.accesses(args, kwargs)) != []
+
+    def _capture(self, block: Block, args: tuple, kwargs: Kwargs, weight: int, meets_pending: bool) -> Any:
+        tensors: list[torch.Tensor] = []
+        numbers: list[float] = []
+        entries = describe((*args, *kwargs.values()) if kwargs else args, self.declaration, tensors, numbers)
+        signature = signature_of(self, block.options, torch.get_default_dtype(), tuple(kwargs), *entries)
+        if isinstance(signature, Refusal):
+            raise Refused(signature)
+        if signature.is_small and not meets_pending and not (queue.buffers and self._meets_pending(args, kwargs)):
+            raise Refused(_TOO_SMALL)
+        context = block.contexts.get(signature.device) or _context(block, signature, tensors, numbers)
+        call = Call(signature, numbers, context, weight, user_line() if block.tracks_lines else None)
+        results: list[Any] = queue.record(call, tensors)
+        if signature.target is not None:
+            return tensors[signature.target]
+        if not signature.returns_tuple:
+            return results[0]
+        for position in signature.absent:
+            results.insert(position, None)
+        return tuple(results)
+
+
+def _is_off_host(arg: Any) -> bool:
+    first = arg[0] if type(arg) is list and arg else arg
+    return isinstance(first, torch.Tensor) and not first.is_cpu
+
+
+def _broadcast_numel(first: Any, second: torch.Tensor) -> int:
+    """The size of an outer product of two small tensors, or 0 if they form none."""
+    try:
+        shape, other = first.shape, second.shape
+        return 0 if shape == other else prod(broadcast(shape, other))
+    except (Refused, RuntimeError):  # They do not broadcast, or one is nested.
+        return 0
+
+
+def _context(block: Block, signature: Signature, tensors: list[torch.Tensor], numbers: list[float]) -> Any:
+    """Makes the checks that only an accelerator needs, and reads the call's 0-dim host tensors into `numbers`."""
+    if reason := signature.device.refuse(tensors):
+        raise Refused(reason)
+    for position in signature.host_numbers:
+        queue.settle((tensors[position],), (), Flush.HOST_READ)
+        numbers.append(tensors[position].item())
+    return block.context(signature.device)
+
+
+class Foreach(Eager):
+    """A foreach op, run as one call for each member."""
+
+    def __init__(self, op: OpOverload, found: foreach.Foreach) -> None:
+        super().__init__(op)
+        self.found = found
+        form = registry.find(found.member)
+        assert form is not None
+        self.member = Fusable(form)
+        self.member.label, self.member.name = self.label, self.name
+
+    def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
+        members = self.found.split(args, kwargs)
+        if members is None:
+            return self.fall_back(block, args, kwargs, Refusal.ARGUMENTS)
+        if reason := self._refuse(block, args, kwargs):
+            return self.fall_back(block, args, kwargs, reason)
+        # The call counts once, as fused or as eager, by what becomes of its largest member.
+        sizes = [tensor.numel() for tensor in _members(args)]
+        largest = sizes.index(max(sizes))
+        results = []
+        try:
+            for index, (member_args, member_kwargs) in enumerate(members):
+                results.append(self.member.run(block, member_args, member_kwargs, int(index == largest)))
+        finally:
+            if self.bumps_inside:
+                private.bump_versions(results)
+        return None if self.written else results
+
+    def _refuse(self, block: Block, args: tuple, kwargs: Kwargs) -> Refusal | None:
+        """Why the native op, with its one dispatch, should take the whole call."""
+        tensors = _members(args)
+        if not block.options.allows(self.name):
+            return Refusal.DISABLED
+        if not PLAIN.issuperset(map(type, tensors)):
+            return Refusal.TENSOR_KIND
+        if not tensors[0].is_cpu:
+            return None if tensors[0].device.type in ACCELERATORS else Refusal.DEVICE
+        is_small = all(tensor.numel() < block.min_numel for tensor in tensors)
+        return _TOO_SMALL if is_small and queue.conflicts(*self.accesses(args, kwargs)) == [] else None
+
+
+def _members(args: tuple) -> Sequence[torch.Tensor]:
+    return args[0] if isinstance(args[0], list | tuple) else args[1]

@@ -1,0 +1,51 @@
+"""The records that the queue keeps. They hold storages and layouts, never tensors."""
+
+from collections.abc import Hashable
+from typing import Any
+from weakref import ref
+
+import torch
+
+from npufuse.backends.base import Device
+from npufuse.lower.options import Options
+from npufuse.lower.signature import Signature
+from npufuse.report import Report
+
+
+class Context:
+    """Where calls were made. Only calls of one context can share a kernel."""
+
+    __slots__ = ("device", "options", "report", "stream")
+
+    def __init__(self, options: Options, report: Report, device: Device, stream: Hashable) -> None:
+        self.options, self.report, self.device, self.stream = options, report, device, stream
+
+
+class Buffer:
+    """A storage that pending calls read or write."""
+
+    __slots__ = ("base", "calls", "context", "held", "is_written", "nbytes", "storage")
+
+    def __init__(
+        self, storage: ref, held: torch.UntypedStorage | None, base: int, nbytes: int, context: Context
+    ) -> None:
+        self.storage = storage
+        self.held = held  # None for a pending call's result: once nobody else holds that, it need not be stored.
+        self.base = base  # Calls count their offsets from this byte, so that a sliding window finds its plan again.
+        self.nbytes = nbytes
+        self.context: Context | None = context  # None if calls of several contexts read it.
+        self.is_written = held is None
+        self.calls: dict[Call, None] = {}
+
+
+class Call:
+    __slots__ = ("buffers", "context", "line", "numbers", "offsets", "order", "signature", "weight")
+
+    def __init__(
+        self, signature: Signature, numbers: list[Any], context: Context, weight: int, line: str | None
+    ) -> None:
+        self.signature, self.numbers, self.context, self.line = signature, numbers, context, line
+        self.weight = weight  # The aten calls that it stands for: the members of a foreach call are one together.
+        self.buffers: list[Buffer] = []  # One for each of the signature's views.
+        self.offsets: tuple[tuple[int, int], ...] = ()  # Each view that is not at its buffer's base, and by how much.
+        self.order = 0

@@ -1,0 +1,96 @@
+"""Runs pending calls: by their plan, made on first sight, or else one by one in PyTorch's own kernels."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Hashable
+from time import perf_counter
+from typing import NamedTuple
+
+from npufuse.engine.batch import Batch
+from npufuse.engine.calls import Call
+from npufuse.engine.dump import dump
+from npufuse.engine.plan import Plan
+from npufuse.engine.replay import replay
+from npufuse.engine.source_line import user_line
+from npufuse.engine.verify import run_verified
+from npufuse.refusal import Flush, Refusal
+from npufuse.torch_private import dispatch_unseen, functions_unseen
+
+MAX_PLANS = 512
+MAX_PLANNED_CALLS = 1 << 15  # In all plans together.
+
+
+class _Entry(NamedTuple):
+    plan: Plan
+    calls: int
+    bytes_saved: int
+
+
+class _Plans:
+    """The most recently used plans."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._calls = 0
+
+    def find(self, batch: Batch) -> _Entry:
+        entry = self._entries.get(batch.key)
+        if entry:
+            self._entries.move_to_end(batch.key)
+            return entry
+        plan = Plan(*batch.graph(), batch.context)
+        if folder := batch.context.options.dump_dir:
+            dump(folder, batch, plan)
+        unfused = sum([call.signature.traffic for call in batch.calls])
+        self._entries[batch.key] = entry = _Entry(plan, len(batch.calls), unfused - plan.traffic)
+        self._calls += entry.calls
+        while len(self._entries) > MAX_PLANS or self._calls > MAX_PLANNED_CALLS:
+            self._calls -= self._entries.popitem(last=False)[1].calls
+        return entry
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self._calls = 0
+
+
+plans = _Plans()
+os.register_at_fork(after_in_child=plans.clear)
+
+
+def run_calls(calls: list[Call], reason: Flush) -> None:
+    """The calls share a context, and are in the order in which they were made."""
+    context = calls[0].context
+    report = context.report
+    start = perf_counter() - report.compile_seconds
+    with functions_unseen(), dispatch_unseen():
+        if context.device.has_streams:
+            with context.device.using(context.stream):
+                _run(Batch(calls))
+        else:
+            _run(Batch(calls))
+    line = user_line() if context.options.source_lines else None
+    report.charge((None, reason, line), perf_counter() - report.compile_seconds - start)
+
+
+def _run(batch: Batch) -> None:
+    context, report = batch.context, batch.context.report
+    plan, _, bytes_saved = plans.find(batch)
+    if not plan.is_ready and (refusal := plan.prepare(context)):
+        _fall_back(batch, refusal)
+        return
+    report.ops_fused += sum([call.weight for call in batch.calls]) - plan.gemms
+    report.ops_eager += plan.gemms
+    report.gemms += plan.gemms
+    report.bytes_saved += bytes_saved
+    if context.options.verify:
+        run_verified(batch, plan)
+    else:
+        plan.run(batch.memory, batch.numbers, context)
+
+
+def _fall_back(batch: Batch, refusal: Refusal) -> None:
+    report, start = batch.context.report, perf_counter()
+    for call in replay(batch, batch.memory):
+        report.ops_eager += call.weight
+        report.charge((str(call.signature.op), refusal, call.line), perf_counter() - start)
+        start = perf_counter()

@@ -1,0 +1,90 @@
+"""Runs recorded calls in PyTorch's own kernels, one by one, as eager would have."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from npufuse.backends.interpreter import TORCH_DTYPES, evaluate, store
+from npufuse.engine.batch import Batch, Memory, place
+from npufuse.engine.calls import Call
+from npufuse.engine.gemm import multiply
+from npufuse.ir.axes import reduced_axes
+from npufuse.ir.expr import Array, Scalar
+from npufuse.ir.stage import Stage
+
+Places = dict[int, tuple[int, int]]
+
+
+def replay(batch: Batch, memory: Memory) -> Iterator[Call]:
+    """Yields each call when it has run. A result that nobody holds gets memory until its last reader has run."""
+    kept = set(memory.storages)
+    last_users = {batch.slots[buffer]: call for call in batch.calls for buffer in call.buffers}
+    for call in batch.calls:
+        places = batch.places(call)
+        for slot, _ in places.values():
+            if slot not in memory.storages:
+                memory.provide(slot, batch.fresh[slot])
+        run_eagerly(call, places, memory)
+        yield call
+        for slot, _ in places.values():
+            if slot not in kept and last_users[slot] is call:
+                memory.storages.pop(slot, None)
+
+
+def run_eagerly(call: Call, places: Places, memory: Memory) -> None:
+    signature = call.signature
+    if torch.get_default_dtype() is not signature.default_dtype:
+        return _run_formula(call, places, memory)
+    try:
+        results = call_op(call, places, memory, lambda tensor: tensor)
+    except NotImplementedError:  # The op has no kernel on this device.
+        return _run_formula(call, places, memory)
+    for output in signature.outputs:
+        if output.nbytes:
+            memory.tensor(place(output.view, places)).copy_(results[output.view.buffer])
+    return None
+
+
+def call_op(
+    call: Call, places: Places, memory: Memory, convert: Callable[[torch.Tensor], torch.Tensor]
+) -> dict[int, torch.Tensor]:
+    """Calls the op on converted aliases of its operands. Returns those and its results, by the signature's buffers."""
+    signature = call.signature
+    tensors: dict[int, torch.Tensor] = {}
+
+    def real(arg: Any) -> Any:
+        if isinstance(arg, Array):
+            if arg.view.buffer in places:
+                tensor = memory.tensor(place(arg.view, places))
+            else:  # Only its shape matters.
+                tensor = memory.device.allocator(arg.shape, arg.strides, TORCH_DTYPES[arg.dtype])()
+            return tensors.setdefault(arg.view.buffer, convert(tensor))
+        if isinstance(arg, Scalar):
+            number = call.numbers[arg.slot]
+            return torch.tensor(number, dtype=TORCH_DTYPES[arg.dtype]) if arg.dtype else number
+        return list(map(real, arg)) if isinstance(arg, list) else arg
+
+    results = signature.op(*map(real, signature.args), **{name: real(arg) for name, arg in signature.kwargs.items()})
+    results = results if signature.returns_tuple else (results,)
+    present = [result for position, result in enumerate(results) if position not in signature.absent]
+    return tensors | {output.view.buffer: result for output, result in zip(signature.outputs, present, strict=False)}
+
+
+def _run_formula(call: Call, places: Places, memory: Memory) -> None:
+    trace = call.signature.trace
+    numbers = [*call.numbers, *trace.scalars[len(call.numbers) :]]
+    temporaries = {node.store.buffer: (-1 - node.store.buffer, 0) for node in trace.nodes}
+    places = temporaries | places
+    for node in trace.nodes:
+        slot = places[node.store.buffer][0]
+        if slot not in memory.storages:
+            memory.provide(slot, trace.arrays[node.store.buffer].view.end)
+        target, *loads = (memory.tensor(place(view, places)) for view in (node.store, *node.loads))
+        scalars = [numbers[slot] for slot in node.scalars]
+        if isinstance(node, Stage):
+            store(target, evaluate(node.body, reduced_axes(node), [*loads, target], scalars)[-1])
+        else:
+            multiply(target, loads, scalars)
+    for slot, _ in temporaries.values():
+        memory.storages.pop(slot, None)

@@ -1,0 +1,39 @@
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from npufuse import cli
+from npufuse.api import block as api
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def snippets(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+def test_snippets_run(page, tmp_path):
+    """Each page runs in a process of its own, because a snippet may declare ops."""
+    checks = {"architecture.md": "def test_it(op_parity): op_parity(torch.nn.Softshrink(0.3), torch.randn(99))"}
+    (tmp_path / "test_page.py").write_text(f"{snippets(page)}\ndef test_ran(): pass\n{checks.get(page.name, '')}")
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_option_is_documented_and_on_the_command_line():
+    options = {*api._DEFAULTS, "poison"}
+    assert {name.replace("-", "_") for name in (*cli._VALUED, *cli._SWITCHES)} == options
+    usage = (ROOT / "docs/usage.md").read_text()
+    assert all(f"`{name}`" in usage and name in inspect.getdoc(api.fusion) for name in options)
