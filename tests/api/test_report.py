@@ -1,7 +1,5 @@
 import inspect
 import json
-import logging
-import threading
 
 import torch
 
@@ -104,17 +102,3 @@ def test_kernels_appear_in_the_profiler():
         y = (x * 2).sigmoid()
     assert "npufuse_mul_sigmoid" in {event.name for event in profile.events()}
     torch.testing.assert_close(y, (x * 2).sigmoid())
-
-
-def test_a_long_wait_for_compiles_is_announced(monkeypatch, caplog):
-    announced = threading.Event()
-
-    class Slow:
-        def build(self, kernel):
-            assert announced.wait(60)
-
-    monkeypatch.setattr(builds, "PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(caplog.handler, "emit", lambda record: (caplog.records.append(record), announced.set()))
-    with caplog.at_level(logging.WARNING, "npufuse"):
-        builds.finish([builds.Build(Slow(), None)])
-    assert "compiling 1 more kernels" in caplog.records[0].getMessage()

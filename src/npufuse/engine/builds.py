@@ -5,18 +5,44 @@ import os
 import threading
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from enum import Enum, auto
 from functools import cache, lru_cache
+from time import perf_counter
 from typing import Any
 
+from npufuse import forks
 from npufuse.backends.base import Backend, BuildError, Program
+from npufuse.engine import logs
+from npufuse.engine.logs import logger
 from npufuse.ir.kernel import Kernel
-
-logger = logging.getLogger("npufuse")
+from npufuse.report import Report
 
 MAX_PROGRAMS = 2048
-PATIENCE_SECONDS = 5.0  # A longer wait for compiles is announced.
+PATIENCE_SECONDS = 5.0  # Once a process has waited this long for compilers in all, it says so.
 
-_WORKER_NAME = "npufuse-build"
+
+class Waiting(Enum):
+    """What `finish` does about a build that has not ended."""
+
+    HERE = auto()
+    IN_CALLER = auto()  # It raises `Unbuilt`, for a caller that has a lock to let go of first.
+    NEVER = auto()
+
+
+class Unbuilt(Exception):
+    """These builds have to end first. Nothing has been changed, so the work can be tried again."""
+
+    def __init__(self, builds: list["Build"]) -> None:
+        self.builds = builds
+        self.report: Report | None = None  # The one to charge the wait to.
+
+
+class _ThisThread(threading.local):
+    is_worker = False
+    waiting = Waiting.HERE
+
+
+this_thread = _ThisThread()
 
 
 class Build:
@@ -45,19 +71,45 @@ start: Any = lru_cache(maxsize=MAX_PROGRAMS)(Build)
 
 @cache
 def _workers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), _WORKER_NAME)
+    return ThreadPoolExecutor(os.cpu_count(), "npufuse-build", _become_worker)
+
+
+def _become_worker() -> None:
+    this_thread.is_worker = logs.this_thread.is_awaited = True
 
 
 def on_worker() -> bool:
     """A build may run torch ops, and must not flush: the flush may be waiting for it."""
-    return threading.current_thread().name.startswith(_WORKER_NAME)
+    return this_thread.is_worker
+
+
+class _Progress:
+    """A cold start waits many times, for a few kernels each. It gets one line."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.is_announced = False
+
+    def wait(self, futures: list[Future[Program]]) -> None:
+        start = perf_counter()
+        if not self.is_announced and wait(futures, max(PATIENCE_SECONDS - self.seconds, 0)).not_done:
+            self.is_announced = True
+            logger.warning("npufuse is compiling kernels for this program. They are cached on disk for later runs.")
+        wait(futures)
+        self.seconds += perf_counter() - start
+
+
+_progress = _Progress()
 
 
 def finish(builds: Collection[Build]) -> None:
-    futures = [build.future for build in builds]
-    if late := wait(futures, PATIENCE_SECONDS).not_done:
-        logger.warning("npufuse is compiling %d more kernels. They are cached on disk for later runs.", len(late))
-        wait(late)
+    """Waits until the builds have ended, as far as `this_thread.waiting` allows."""
+    late = [build for build in builds if not build.future.done()]
+    if late and this_thread.waiting is Waiting.IN_CALLER:
+        raise Unbuilt(late)
+    if late and this_thread.waiting is Waiting.HERE:
+        _progress.wait([build.future for build in late])
+    logs.release()
 
 
 _warned: set[tuple[str, type]] = set()
@@ -71,10 +123,7 @@ def report_failure(backend: Backend, error: BaseException) -> None:
     logger.log(level, "npufuse could not build a kernel for %s, so its ops run eagerly: %s", backend.name, error)
 
 
+@forks.reset_in_child
 def _forget_workers() -> None:
-    """A forked child has none of its parent's threads, so a build in progress would never end."""
     _workers.cache_clear()
     start.cache_clear()
-
-
-os.register_at_fork(after_in_child=_forget_workers)

@@ -3,7 +3,6 @@
 Each rule takes a function and returns it guarded. One table says which functions get which rule.
 """
 
-import os
 import sys
 import threading
 from collections.abc import Collection
@@ -14,6 +13,7 @@ from typing import Any
 
 import torch
 
+from npufuse import forks
 from npufuse import torch_private as private
 from npufuse.backends.devices import ACCELERATORS
 from npufuse.capture import foreign
@@ -197,7 +197,7 @@ class _Installation:
     """The guards are in place while any thread has an open block."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = forks.unlocked_in_child(threading.RLock())
         self.patches: list[Patch] = []
         self.users = 0
 
@@ -231,9 +231,7 @@ def uninstall() -> None:
             foreign.forget_block()
 
 
+@forks.reset_in_child
 def _uninstall_in_child() -> None:
-    _installation.lock, _installation.users = threading.RLock(), 1
+    _installation.users = 1
     uninstall()
-
-
-os.register_at_fork(after_in_child=_uninstall_in_child)
