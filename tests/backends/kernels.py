@@ -291,3 +291,15 @@ def check_launch(program, kernel, geometry, scalars=None, prepare=None, seed=0, 
         equal_nan=True,
         msg=lambda message: f"{message}\n{kernel}\n{geometry}",
     )
+
+
+def check_jobs(program, kernel, geometries):
+    """Asserts that one launch of these jobs, each with its own scalars, leaves memory as the interpreter does."""
+    actual, expected = ([Memory(kernel, each, seed) for seed, each in enumerate(geometries)] for _ in range(2))
+    scalars = [[job + (1.25 if dtype.is_float else 3) for dtype in kernel.scalars] for job in range(len(geometries))]
+    addresses = [address for memory in actual for address in memory.addresses]
+    launches = program.bind_jobs(geometries)(addresses, [number for each in scalars for number in each])
+    for got, wanted, numbers in zip(actual, expected, scalars, strict=True):
+        interpret(kernel, wanted.operands, numbers)
+        torch.testing.assert_close(got.buffers, wanted.buffers, rtol=0, atol=0, equal_nan=True)
+    return launches

@@ -12,6 +12,7 @@ from backends.kernels import (
     PATTERNS,
     Builder,
     Memory,
+    check_jobs,
     check_launch,
     layout,
     random_kernel,
@@ -39,7 +40,10 @@ class Threaded:
         self.program, self.threads = program, threads
 
     def bind(self, geometry):
-        launch = self.program.bind(geometry)
+        return self.bind_jobs([geometry])
+
+    def bind_jobs(self, geometries):
+        launch = self.program.bind_jobs(geometries)
 
         def threaded(addresses, scalars):
             torch.set_num_threads(self.threads)
@@ -78,6 +82,15 @@ def test_random_kernel_with_totals(seed):
     outer = (1,) * (kernel.rank - 2)
     sizes = [(*outer, 1, 1), (*outer, 3, longest), (*[7] * len(outer), 301, 77)]
     check(kernel, *(layout(kernel, each, seed) for each in sizes), seed=seed)
+
+
+@pytest.mark.parametrize("pattern", [*PATTERNS, "totals"])
+def test_large_and_small_jobs_run_in_one_launch(pattern):
+    kernel = random_kernel(1, pattern, BACKEND.limits)
+    sizes = [random_sizes(seed, kernel.rank, numel) for seed, numel in enumerate([7, 30_000, *[900] * 9, 25_000, 1])]
+    jobs = [layout(kernel, each, 1) for each in sizes if BACKEND.limits.holds_row(kernel, each[-1])]
+    for threads in THREADS:
+        assert check_jobs(Threaded(BACKEND.build(kernel), threads), kernel, jobs) == 1
 
 
 @pytest.mark.parametrize("dtype", [F32, F64, I32, I64, BOOL])
@@ -280,3 +293,25 @@ def test_openmp_may_grant_fewer_threads_than_asked():
     environment = {**os.environ, "OMP_THREAD_LIMIT": "2", "PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert result.stdout.split() == ["True", "True"], result.stderr
+
+
+@pytest.mark.parametrize("loads", ["before", "after"])
+def test_a_forked_child_does_not_wait_for_its_parents_threads(loads):
+    script = f"""if True:
+        import os, signal, torch, npufuse
+
+        def fused():
+            x = torch.linspace(0, 1, 30_000)
+            with npufuse.fusion(min_numel=0) as report:
+                y = ((x * 2 + 1) / 3 - x).abs() * x + 5
+            return report.launches == 1 and torch.equal(y, ((x * 2 + 1) / 3 - x).abs() * x + 5)
+
+        torch.set_num_threads(2)
+        torch.ones(1 << 20).add_(1)
+        assert {loads == "after"} or fused()
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(not fused())
+        raise SystemExit(os.wait()[1] != 0)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,24 +1,14 @@
 """Builds vector C with the host's compiler, and launches it on torch's OpenMP threads."""
 
-import ctypes
-import math
 import platform
-import struct
-import threading
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import torch
-
-from npufuse.backends.base import Launch
 from npufuse.backends.compiler import HostCompiler
-from npufuse.backends.cpu import hints
-from npufuse.backends.cpu.passes import Passes
+from npufuse.backends.cpu.program import CpuProgram, Runtime, open_runtime
 from npufuse.backends.cpu.render import render, symbol
-from npufuse.backends.cpu.split import MAX_OPERANDS, MAX_RANK, holds_row, split
-from npufuse.backends.cpu.staging import stage
+from npufuse.backends.cpu.split import MAX_OPERANDS, MAX_RANK, holds_row
 from npufuse.ir.costs import Costs
-from npufuse.ir.kernel import Geometry, Kernel, Limits
+from npufuse.ir.kernel import Kernel, Limits
 from npufuse.ir.prims import EVERY_DTYPE, PRIMS
 
 INCLUDE = Path(__file__).with_name("include")
@@ -33,8 +23,6 @@ PORTABLE_FLAGS = (
 _QUICK_LINK = ("-nostdlib", "-fno-lto")
 _NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 _MAX_STORES = 12
-
-_Runtime = Callable[[bytes, bytes], None]
 
 
 class CpuBackend:
@@ -59,61 +47,20 @@ class CpuBackend:
 
     def __init__(self) -> None:
         self._compiler = HostCompiler("CC", "cc", (*PORTABLE_FLAGS, _NATIVE, *_QUICK_LINK), INCLUDE)
-        self._runtime: _Runtime | None = None
-        self._runtime_lock = threading.Lock()
+        self._loaded: Runtime | None = None
 
     def render(self, kernel: Kernel) -> str:
         return render(kernel)
 
-    def build(self, kernel: Kernel) -> "CpuProgram":
-        runtime = self._load_runtime()
+    def build(self, kernel: Kernel) -> CpuProgram:
+        runtime = self._runtime
         library, compiled = self._compiler.library(render(kernel), ".c")
-        return CpuProgram(kernel, library, runtime, compiled)
+        return CpuProgram(kernel, library[symbol(kernel)], runtime, compiled)
 
-    def _load_runtime(self) -> _Runtime:
-        with self._runtime_lock:
-            if self._runtime is None:
-                compiler = HostCompiler("CC", "cc", ("-O1", "-pipe"), INCLUDE)
-                library, _ = compiler.library('#include "runtime.c"\n', ".c")
-                library.npufuse_launch.restype = None
-                self._runtime = library.npufuse_launch
-            return self._runtime
-
-
-class CpuProgram:
-    def __init__(self, kernel: Kernel, library: ctypes.CDLL, runtime: _Runtime, compiled: bool) -> None:
-        self.compiled = compiled
-        self._passes = Passes(kernel)
-        self._function = ctypes.cast(library[symbol(kernel)], ctypes.c_void_p).value
-        self._runtime = runtime
-        scalars = "".join("d" if dtype.is_float else "q" for dtype in kernel.scalars)
-        self._arguments = struct.Struct(f"{len(kernel.operands)}Q{scalars}")
-
-    def bind(self, geometry: Geometry) -> Launch:
-        runtime, pack, get_num_threads = self._runtime, self._arguments.pack, torch.get_num_threads
-        plans: dict[int, bytes] = {}
-
-        def launch(addresses: Sequence[int], scalars: Sequence[float]) -> int:
-            threads = get_num_threads()
-            plan = plans.get(threads) or plans.setdefault(threads, self._plan(geometry, threads))
-            runtime(plan, pack(*addresses, *scalars))
-            return 1
-
-        return launch
-
-    def _plan(self, geometry: Geometry, threads: int) -> bytes:
-        """The `plan_t` of include/runtime.c."""
-        kernel = self._passes.kernel
-        threads, cuts, shared_axis = split(self._passes, geometry, threads)
-        staged, seen_strides = stage(kernel, geometry, cuts)
-        fields = [self._function, kernel.rank, len(kernel.operands), threads, shared_axis, math.prod(cuts), len(staged)]
-        fields += [hints.streams(self._passes, geometry)]
-        fields += _padded(geometry.sizes, MAX_RANK) + _padded(cuts, MAX_RANK)
-        fields += _padded([operand.dtype.size for operand in kernel.operands], MAX_OPERANDS)
-        fields += _padded(hints.leads(self._passes, geometry, cuts), MAX_OPERANDS)
-        fields += [number for row in (*geometry.strides, *seen_strides, *staged) for number in row]
-        return struct.pack(f"{len(fields)}q", *fields)
-
-
-def _padded(numbers: Sequence[int], length: int) -> list[int]:
-    return [*numbers, *[0] * (length - len(numbers))]
+    @property
+    def _runtime(self) -> Runtime:
+        """It takes no lock, which a fork could leave held. Builds that race each load an equal library."""
+        if self._loaded is None:
+            compiler = HostCompiler("CC", "cc", ("-O1", "-pipe"), INCLUDE)
+            self._loaded = open_runtime(compiler.library('#include "runtime.c"\n', ".c")[0])
+        return self._loaded

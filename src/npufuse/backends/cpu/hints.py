@@ -13,22 +13,22 @@ STREAMED_BYTES = 12 << 20  # Less than this may still be in the last-level cache
 _LINE_BYTES = 64
 
 
-def leads(plan: Passes, geometry: Geometry, cuts: Sequence[int]) -> list[int]:
+def leads(passes: Passes, geometry: Geometry, cuts: Sequence[int]) -> list[int]:
     """For each operand, the elements from one that is in use to the one to prefetch."""
-    axis, run = plan.prefetch_axis, divide_up(geometry.sizes[-1], cuts[-1])
+    axis, run = passes.prefetch_axis, divide_up(geometry.sizes[-1], cuts[-1])
     found = [0] * len(geometry.strides)
-    for operand in plan.prefetched:
-        lead, strides = _LEAD_BYTES // plan.kernel.operands[operand].dtype.size, geometry.strides[operand]
-        if len(plan.passes) > 1:
+    for operand in passes.prefetched:
+        lead, strides = _LEAD_BYTES // passes.kernel.operands[operand].dtype.size, geometry.strides[operand]
+        if len(passes.in_order) > 1:
             found[operand] = strides[axis] * (math.prod(geometry.sizes[axis + 1 :]) <= _LONGEST_ROW)
         else:
             found[operand] = lead if axis < 0 or run > 2 * lead else divide_up(lead, run) * strides[axis]
     return found
 
 
-def streams(plan: Passes, geometry: Geometry) -> bool:
+def streams(passes: Passes, geometry: Geometry) -> bool:
     """A cache line that is streamed only in part is slow, so each run must be whole lines, or the only one."""
-    sizes = [plan.kernel.operands[operand].dtype.size for operand in plan.streamed]
+    sizes = [passes.kernel.operands[operand].dtype.size for operand in passes.streamed]
     runs = [geometry.sizes[-1] * size for size in sizes]
     is_large = math.prod(geometry.sizes) * sum(sizes) >= STREAMED_BYTES
-    return is_large and all(run % _LINE_BYTES == 0 or plan.kernel.rank == 1 for run in runs)
+    return is_large and all(run % _LINE_BYTES == 0 or passes.kernel.rank == 1 for run in runs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from npufuse.ir.kernel import Kernel, Store, Stride
 from npufuse.ir.prims import REDUCTIONS, cost
@@ -53,12 +54,12 @@ class Passes:
         self.final_stores = [
             store for store in kernel.stores if any(kernel.reduced) and not kernel.is_per_element(store)
         ]
-        self.passes = self._plan_passes()
-        for each in self.passes:
+        self.in_order = self._plan_passes()
+        for each in self.in_order:
             each.ways = self._count_ways(each)
         self.prefetched = self._find_prefetched()
         for turn, operand in enumerate(self.prefetched, 1):
-            self.passes[turn % len(self.passes)].prefetched.append(operand)
+            self.in_order[turn % len(self.in_order)].prefetched.append(operand)
         loaded = {instr.slot for instr in kernel.body if instr.prim == "load"}
         # The results that may bypass the cache.
         self.streamed = [
@@ -68,16 +69,16 @@ class Passes:
         ]
         self.kept_columns = self._find_kept_columns()
 
-    @property
+    @cached_property
     def block(self) -> int:
         """The most columns that one call of the kernel can take."""
         size = 8 * len(self.reductions) + sum(self.kernel.body[value].dtype.wide.size for value in self.kept_columns)
         return min(max(_COLUMN_BYTES // max(size, 1) // _MIN_BLOCK * _MIN_BLOCK, _MIN_BLOCK), _MAX_BLOCK)
 
-    @property
+    @cached_property
     def element_cost(self) -> int:
         """Roughly the additions that one point of the loop nest is worth."""
-        return sum(self._cost(each.values) + 2 * len(self._roots(each)) for each in self.passes)
+        return sum(self._cost(each.values) + 2 * len(self._roots(each)) for each in self.in_order)
 
     def needed(self, roots: Iterable[int], among: Collection[int], given: Collection[int] = ()) -> list[int]:
         """The members of `among` that it takes to compute `roots`, in program order. `given` ones need no others."""
@@ -147,10 +148,10 @@ class Passes:
         choices = (4, 2) if kernel.rank == 1 else (2,)  # Rows may be short, and the vectors beyond their end are waste.
         return next((ways for ways in choices if ways * self._cost(each.values) <= _MAX_INTERLEAVED), 1)
 
-    @property
+    @cached_property
     def prefetch_axis(self) -> int:
         """The axis that leads from one run of elements to the next, or -1 if there is only one."""
-        return self.swept[0] - 1 if len(self.passes) > 1 else self.last - 1
+        return self.swept[0] - 1 if len(self.in_order) > 1 else self.last - 1
 
     def _find_prefetched(self) -> list[int]:
         """The operands that are read or written in runs, each run once.
@@ -159,7 +160,7 @@ class Passes:
         memory would idle unless they fetched the next.
         """
         axis = self.prefetch_axis
-        if len(self.passes) > 1 and (self.has_columns or axis < 0):
+        if len(self.in_order) > 1 and (self.has_columns or axis < 0):
             return []
         return [
             index
@@ -170,8 +171,8 @@ class Passes:
     def _find_kept_columns(self) -> list[int]:
         """The per-column values that are read outside the loop that computes them."""
         body, depths = self.kernel.body, self.kernel.depths
-        read = {store.value for store in self.final_stores if depths[store.value] < len(self.passes)}
-        for each in self.passes:
+        read = {store.value for store in self.final_stores if depths[store.value] < len(self.in_order)}
+        for each in self.in_order:
             read |= self.read_by(each)
         for value in self.per_column:
             read.update(arg for arg in body[value].args if depths[arg] < depths[value])

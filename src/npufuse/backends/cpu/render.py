@@ -38,9 +38,9 @@ class _Renderer:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.plan = Passes(kernel)
+        self.passes = Passes(kernel)
         self.last = kernel.rank - 1
-        self.saved = [value for each in self.plan.passes for value in each.saved]
+        self.saved = [value for each in self.passes.in_order for value in each.saved]
         self.roundings = roundings(kernel)
         self.shares_rows = (
             not kernel.column_sums
@@ -56,10 +56,10 @@ class _Renderer:
             self._last_tails()
             self._scratch()
             self._start_totals()
-            known = [value for value in sorted(self.plan.per_row) if not self.kernel.depths[value]]
+            known = [value for value in sorted(self.passes.per_row) if not self.kernel.depths[value]]
             self._define(value for value in known if not self.kernel.spans[value])
-            with self._loops(range(self.plan.swept[0]), known):
-                if self.plan.has_columns:
+            with self._loops(range(self.passes.swept[0]), known):
+                if self.passes.has_columns:
                     self._column_passes()
                 else:
                     self._row_passes()
@@ -72,9 +72,9 @@ class _Renderer:
             self._line("#define NPUFUSE_64_BIT")
         self._line('#include "box.h"')
         self._line('#include "vector.h"')
-        if any(body[value].prim in _ELEMENTARY for value in self.plan.live):
+        if any(body[value].prim in _ELEMENTARY for value in self.passes.live):
             self._line('#include "elementary.h"')
-        if self.plan.reductions or self.kernel.column_sums:
+        if self.passes.reductions or self.kernel.column_sums:
             self._line('#include "accumulators.h"')
         self._line("")
 
@@ -90,29 +90,29 @@ class _Renderer:
             axes = [axis for axis, step in enumerate(steps) if step is Stride.ANY]
             if strides := ", ".join(f"s{index}_{axis} = box->strides[{index * rank + axis}]" for axis in axes):
                 self._line(f"const int64_t {strides};")
-        if leads := ", ".join(f"lead{index} = box->leads[{index}]" for index in self.plan.prefetched):
+        if leads := ", ".join(f"lead{index} = box->leads[{index}]" for index in self.passes.prefetched):
             self._line(f"const int64_t {leads};")
-        if self.plan.streamed:
+        if self.passes.streamed:
             self._line(f"const int64_t last_streamed = box->streams ? n{self.last} - LANES : -1;")
 
     def _last_tails(self) -> None:
-        for ways in sorted({1, *(each.ways for each in self.plan.passes)}):
+        for ways in sorted({1, *(each.ways for each in self.passes.in_order)}):
             for way in range(ways):
                 self._line(f"const tail_t last{way}_of{ways} = tail(n{self.last} % ({ways} * LANES) - {way} * LANES);")
 
     def _scratch(self) -> None:
-        plan = self.plan
-        if plan.has_columns and (plan.reductions or plan.kept_columns):
+        passes = self.passes
+        if passes.has_columns and (passes.reductions or passes.kept_columns):
             with self._block("struct", " *const columns = box->scratch;"):
-                for value in plan.reductions:
-                    self._line(f"total_{self._reduction(value)} total{value}[{plan.block} / LANES];")
-                for value in plan.kept_columns:
-                    self._line(f"{self._type(value)} v{value}[{plan.block} / LANES];")
+                for value in passes.reductions:
+                    self._line(f"total_{self._reduction(value)} total{value}[{passes.block} / LANES];")
+                for value in passes.kept_columns:
+                    self._line(f"{self._type(value)} v{value}[{passes.block} / LANES];")
             self._line('_Static_assert(sizeof *columns <= SCRATCH_BYTES, "a block of columns must fit the scratch");')
         if self.saved:
-            outer_sizes = "".join(f"n{axis} * " for axis in plan.swept[:-1])
+            outer_sizes = "".join(f"n{axis} * " for axis in passes.swept[:-1])
             fields = " ".join(f"{self._type(value)} v{value};" for value in self.saved)
-            ways = max(each.ways for each in plan.passes)
+            ways = max(each.ways for each in passes.in_order)
             self._line(f"struct {{ {fields} }} *const scratch = box->scratch;")
             self._line(f"const int64_t row_vectors = ((n{self.last} - 1) / ({ways} * LANES) + 1) * {ways};")
             room = "SCRATCH_BYTES" + " - TOTALS_BYTES" * bool(self.kernel.column_sums)
@@ -132,39 +132,39 @@ class _Renderer:
                     self._write(operand, f"lanes_sum_f32(totals[j].of{operand})")
 
     def _row_passes(self) -> None:
-        plan = self.plan
-        for number, each in enumerate(plan.passes):
+        passes = self.passes
+        for number, each in enumerate(passes.in_order):
             for value in each.reductions:
                 self._line(f"total_{self._reduction(value)} total{value} = start_{self._reduction(value)}();")
             self._sweep(each)
             for value in each.reductions if self.shares_rows else ():
                 self._line(f"MERGE_ROW(box, total{value}, merge_{self._reduction(value)});")
-            self._define(value for value in sorted(plan.per_row) if self.kernel.depths[value] == number + 1)
+            self._define(value for value in sorted(passes.per_row) if self.kernel.depths[value] == number + 1)
         self._final_stores()
 
     def _column_passes(self) -> None:
-        for depth, each in enumerate(self.plan.passes):
+        for depth, each in enumerate(self.passes.in_order):
             self._between_column_passes(depth, each.reductions)
             self._sweep(each)
             for value in each.reductions:
                 self._line(f"MERGE_COLUMNS(box, columns->total{value}, n{self.last}, merge_{self._reduction(value)});")
-        if self.plan.final_stores:
-            self._between_column_passes(len(self.plan.passes), [])
+        if self.passes.final_stores:
+            self._between_column_passes(len(self.passes.in_order), [])
 
     def _between_column_passes(self, depth: int, starting: list[int]) -> None:
         """Computes the per-column values that are known after `depth` passes, and empties the next accumulators."""
-        plan = self.plan
-        values = [value for value in sorted(plan.per_column) if self.kernel.depths[value] == depth]
-        is_final = depth == len(plan.passes)
+        passes = self.passes
+        values = [value for value in sorted(passes.per_column) if self.kernel.depths[value] == depth]
+        is_final = depth == len(passes.in_order)
         if not (values or starting or is_final):
             return
         with self._block(""), self._lane_loop(1):
-            read = [arg for value in values if value not in plan.reductions for arg in self.kernel.body[value].args]
-            read += [store.value for store in plan.final_stores if is_final]
+            read = [arg for value in values if value not in passes.reductions for arg in self.kernel.body[value].args]
+            read += [store.value for store in passes.final_stores if is_final]
             self._fetch_columns(set(read).difference(values))
             self._define(values)
             for value in values:
-                if value in plan.kept_columns:
+                if value in passes.kept_columns:
                     self._line(f"columns->v{value}[j] = v{value};")
             for value in starting:
                 self._line(f"columns->total{value}[j] = start_{self._reduction(value)}();")
@@ -172,18 +172,18 @@ class _Renderer:
                 self._final_stores()
 
     def _sweep(self, each: Pass) -> None:
-        plan = self.plan
+        passes = self.passes
         # What stands in for a fetched value when the row does not fit may need values from the outer loops.
-        hoisted = [value for value in plan.needed(each.values, plan.per_element) if not self._is_innermost(value)]
-        with self._block(""), self._loops(range(plan.swept[0], self.last), hoisted):
+        hoisted = [value for value in passes.needed(each.values, passes.per_element) if not self._is_innermost(value)]
+        with self._block(""), self._loops(range(passes.swept[0], self.last), hoisted):
             if each.saved or each.fetched:
-                index = reduce(lambda outer, axis: f"({outer} * n{axis} + i{axis})", plan.swept[:-1], "0")
+                index = reduce(lambda outer, axis: f"({outer} * n{axis} + i{axis})", passes.swept[:-1], "0")
                 self._line(f"__auto_type const row = scratch + {index} * row_vectors;")
             self._sweep_lanes(each)
 
     def _sweep_lanes(self, each: Pass) -> None:
         with self._lane_loop(each.ways):
-            self._fetch_columns(self.plan.read_by(each))
+            self._fetch_columns(self.passes.read_by(each))
             for value in filter(self._is_innermost, each.values):
                 for _ in self._ways(each.ways):
                     if value in each.fetched:
@@ -199,7 +199,7 @@ class _Renderer:
         for value in each.reductions:
             # A dead lane of a column is never stored, so it needs no mask.
             total, lanes = f"total{value}", self._tail
-            if self.plan.has_columns:
+            if self.passes.has_columns:
                 total, lanes = f"columns->{total}[j]", "FULL_TAIL"
             source = self._name(self.kernel.body[value].args[0])
             self._line(f"{total} = fold_{self._reduction(value)}({total}, {source}, {lanes});")
@@ -209,25 +209,25 @@ class _Renderer:
             total = f"totals[{self._slot}].of{operand}"
             self._line(f"{total} = fold_sum_f32({total}, {self._name(value)}, FULL_TAIL);")
         for operand in each.prefetched:
-            condition = "if (last_streamed < 0) " * (operand in self.plan.streamed)
+            condition = "if (last_streamed < 0) " * (operand in self.passes.streamed)
             self._line(f"{condition}prefetch({self._address(operand)} + lead{operand});")
 
     def _fetch_columns(self, values: Collection[int]) -> None:
-        for value in self.plan.kept_columns:
+        for value in self.passes.kept_columns:
             if value in values:
                 self._line(f"const {self._type(value)} v{value} = columns->v{value}[j];")
 
     def _fetch_or_recompute(self, value: int) -> None:
-        *steps, _ = filter(self._is_innermost, self.plan.needed([value], self.plan.per_element))
+        *steps, _ = filter(self._is_innermost, self.passes.needed([value], self.passes.per_element))
         fetch = f"USUALLY(row_fits) ? row[{self._slot}].v{value}"
         with self._block(f"const {self._type(value)} {self._name(value)} = {fetch} : (", ");", gap=""):
             self._define(steps)
             self._line(f"{self._expression(value)};")
 
     def _final_stores(self) -> None:
-        if self.plan.final_stores:
+        if self.passes.final_stores:
             with self._block("if (box->leader)" * self.shares_rows):
-                for store in self.plan.final_stores:
+                for store in self.passes.final_stores:
                     self._write(store.operand, self._name(store.value))
 
     def _write(self, operand: int, value: str) -> None:
@@ -235,7 +235,7 @@ class _Renderer:
         suffix, address = _SUFFIXES[dtype], self._address(operand)
         if steps[-1] is Stride.ANY:
             self._line(f"scatter_{suffix}({address}, s{operand}_{self.last}, {value}, {self._tail});")
-        elif operand in self.plan.streamed:
+        elif operand in self.passes.streamed:
             self._line(f"stream_{suffix}({address}, {value}, {self._tail}, {self._index(self.last)} <= last_streamed);")
         else:
             self._line(f"store_{suffix}({address}, {value}, {self._tail if steps[-1] else 'tail(1)'});")
@@ -260,7 +260,7 @@ class _Renderer:
         if prim in REDUCTIONS:
             name = self._reduction(value)
             return (
-                f"lanes_{name}(columns->total{value}[j])" if self.plan.has_columns else f"across_{name}(total{value})"
+                f"lanes_{name}(columns->total{value}[j])" if self.passes.has_columns else f"across_{name}(total{value})"
             )
         source = _SUFFIXES[self.kernel.body[instr.args[0]].dtype]
         function = f"{prim}_{source if prim in COMPARISONS else suffix}"

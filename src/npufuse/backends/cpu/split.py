@@ -16,7 +16,7 @@ _TOTALS_BYTES = 256 << 10
 _MAX_WAYS = 4
 
 # Work is counted in additions on one element, as `Passes.element_cost` is.
-_PARALLEL_WORK = 1 << 18  # Less than this is done before other threads could be of help.
+PARALLEL_WORK = 1 << 18  # Less than this is done before other threads could be of help.
 _MERGE_WORK = 1 << 15  # The two barriers of a merge.
 _LONG_RUN = 1024  # Columns that a thread must have to itself for the hardware prefetcher to keep up.
 _FINE = 16  # With this many parts each, it hardly matters that some threads get one more.
@@ -35,14 +35,14 @@ def holds_row(kernel: Kernel, columns: int) -> bool:
     return 8 * (columns + _MAX_WAYS * GRANULE) * len(kernel.column_sums) <= _TOTALS_BYTES
 
 
-def split(plan: Passes, geometry: Geometry, threads: int) -> Split:
-    kernel, sizes = plan.kernel, geometry.sizes
+def split(passes: Passes, geometry: Geometry, threads: int) -> Split:
+    kernel, sizes = passes.kernel, geometry.sizes
     units = [*sizes[:-1], divide_up(sizes[-1], GRANULE)]
     cuts = [1] * kernel.rank if any(kernel.reduced) else _tiles(geometry)
-    if plan.has_columns:
-        cuts[-1] = max(cuts[-1], divide_up(sizes[-1], plan.block))
-    work = math.prod(sizes) * plan.element_cost
-    if threads == 1 or work < _PARALLEL_WORK:
+    if passes.has_columns:
+        cuts[-1] = max(cuts[-1], divide_up(sizes[-1], passes.block))
+    work = math.prod(sizes) * passes.element_cost
+    if threads == 1 or work < PARALLEL_WORK:
         return Split(1, tuple(cuts))
 
     kept = [axis for axis in range(kernel.rank) if not kernel.reduced[axis]]
@@ -54,14 +54,14 @@ def split(plan: Passes, geometry: Geometry, threads: int) -> Split:
     if kernel.column_sums:
         return Split(threads, tuple(cuts), min(kept, key=unevenness))
     apart = _balance(cuts, units, kept, threads)
-    if plan.reductions:
+    if passes.reductions:
         boxes = math.prod(apart)
         time_apart = work / boxes * divide_up(boxes, threads)
         if apart[-1] > cuts[-1] and sizes[-1] < _LONG_RUN * apart[-1]:
             time_apart *= 1.5
-        shared = min(plan.swept, key=unevenness)
-        rows = math.prod(cuts) * math.prod(sizes[: plan.swept[0]])
-        time_together = work / threads * unevenness(shared) + rows * len(plan.reductions) * _MERGE_WORK
+        shared = min(passes.swept, key=unevenness)
+        rows = math.prod(cuts) * math.prod(sizes[: passes.swept[0]])
+        time_together = work / threads * unevenness(shared) + rows * len(passes.reductions) * _MERGE_WORK
         if time_together < time_apart:
             return Split(threads, tuple(cuts), shared)
     return Split(threads if math.prod(apart) > 1 else 1, tuple(apart))
