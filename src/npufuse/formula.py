@@ -43,7 +43,7 @@ def where(condition: Value, a: ValueLike, b: ValueLike) -> Value:
 
 
 def isnan(x: Value) -> Value:
-    return ~x.eq(x)
+    return x != x
 
 
 def sigmoid(x: Value) -> Value:

@@ -22,6 +22,7 @@ class Refusal(StrEnum):
     MATRIX_SHAPE = "the matrices' ranks or sides are outside the matmul gate"
     EMPTY = "a tensor is empty"
     SCALAR = "a number is complex or out of the dtype's range"
+    FLOAT_FOR_INTEGER = "a float is given for an integer tensor, and PyTorch must judge whether it fits"
     ARGUMENTS = "unusual or invalid arguments, which PyTorch must judge"
     INTEGER_DIVISION = "integer division must be able to raise at the call"
     OVERLAP = "the result overlaps itself or part of an operand"

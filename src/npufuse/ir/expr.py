@@ -51,7 +51,13 @@ class Value:
         return Value(self.prim, self.dtype, self.args, self.attr, shape)
 
     def eq(self, other: "ValueLike") -> "Value":
-        return apply("eq", self, other)
+        return ~(self ^ other) if self.dtype is BOOL else apply("eq", self, other)
+
+    def __eq__(self, other: object) -> "Value":  # type: ignore[override]
+        return self.eq(other) if isinstance(other, Value | int | float) else NotImplemented
+
+    def __ne__(self, other: object) -> "Value":  # type: ignore[override]
+        return ~self.eq(other) if isinstance(other, Value | int | float) else NotImplemented
 
     def __add__(self, other: "ValueLike") -> "Value":
         return apply("add", self, other)
@@ -104,6 +110,7 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("an expression has no truth value while an op is lowered: use where()")
 
+    __hash__ = object.__hash__  # As a key, an expression is only itself.
     __radd__ = __add__
     __rmul__ = __mul__
 
@@ -157,14 +164,22 @@ def number(source: Scalar | float, dtype: DType) -> Value:
     if dtype.is_float:
         too_large = dtype.wide is F32 and F32.largest < abs(sample) < float("inf")
         fits = not too_large and (isinstance(sample, float) or abs(sample) < 2**53)
+    elif isinstance(sample, float):
+        raise Refused(Refusal.FLOAT_FOR_INTEGER)
     else:
-        fits = isinstance(sample, bool) or (dtype is not BOOL and isinstance(sample, int) and sample in _RANGES[dtype])
+        fits = isinstance(sample, bool) or (dtype is not BOOL and sample in _RANGES[dtype])
     if not fits:
         raise Refused(Refusal.SCALAR)
     return Value("scalar", dtype.wide, (), source.slot) if isinstance(source, Scalar) else const(sample, dtype.wide)
 
 
 def const(value: float, dtype: DType) -> Value:
+    """It is refused if an integer type would change it, as it would the 0.5 of `count < 0.5`."""
+    if not dtype.is_float:
+        if value % 1:
+            raise Refused(Refusal.FLOAT_FOR_INTEGER)
+        if int(value) not in _RANGES.get(dtype, (0, 1)):
+            raise Refused(Refusal.SCALAR)
     return Value("const", dtype, (), repr(float(value) if dtype.is_float else int(value)))
 
 

@@ -1,7 +1,7 @@
 """The table of declared ops. An op's in-place and out= forms are found from its schema, not declared."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +17,22 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 ALIASES = {"cast": "_to_copy"}  # Names that users know from torch_npu's switches.
 
+# What people write, and a pattern for the declared ops that it arrives as, forward and backward.
+_WRITTEN_AS = {
+    "batch_norm instance_norm": r"_?(native_)?batch_norm\w*",
+    "cast to float half bfloat16 double long type_as": "_to_copy",
+    "contiguous": "clone",
+    "concat concatenate": "cat",
+    "cross_entropy": r"_log_softmax\w*|nll_loss\w+",
+    "layer_norm": r"native_layer_norm\w*",
+    "linear": "addmm|mm",
+    "log_softmax": r"_log_softmax\w*",
+    "norm vector_norm": "linalg_vector_norm",
+    "pad": r"constant_pad_nd|reflection_pad\w+",
+    "relu6": r"hardtanh\w*",
+    "softmax": r"(_safe)?_softmax\w*",
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Declaration:
@@ -26,8 +42,12 @@ class Declaration:
     is_pointwise: bool = False  # Each element of the result depends only on the same element of each operand.
     is_probed: bool = False  # PyTorch's kernel is tried on one element, to learn whether the call would raise.
     takes_numbers: bool = False  # Its ints are operands, to be passed at launch. Otherwise they are axes or sizes.
-    constants: Collection[float] = ()  # Numbers that choose the formula, and so are not passed at launch.
+    constants: Container[float] = ()  # Numbers that choose the formula, and so are not passed at launch.
+    is_vendor: bool = False  # The vendor's kernel does the work, as a node of the graph, so fusing saves none of it.
     size: Callable[..., int] | None = None  # The elements that a call works on, if its operands' sizes mislead.
+    # Whether a call's formula walks all of the first argument, where eager touches a few elements. That pays only in
+    # the kernel that computes the argument, so by default such a call is fused only if the argument is pending.
+    sweeps: Callable[..., bool] | None = None
 
 
 class Form(NamedTuple):
@@ -93,3 +113,15 @@ def forms() -> Iterator[Form]:
 def names() -> set[str]:
     """The names of the declared ops and of their in-place forms."""
     return {name_of(form.op) for form in forms()}
+
+
+def by_name() -> dict[str, frozenset[str]]:
+    """Each name that can stand for fused ops, with the names of those ops: "softmax" gives `_softmax` and others."""
+    declared = names()
+    functional = {functional_name(name) for name in declared}
+    written = {
+        word: frozenset(name for name in functional if re.fullmatch(pattern, name))
+        for words, pattern in _WRITTEN_AS.items()
+        for word in words.split()
+    }
+    return written | {name: frozenset({name}) for name in declared}

@@ -1,5 +1,15 @@
 """The fused ops, each declared once for every backend. Importing a family's module declares its ops."""
 
-from npufuse.ops import activations, arithmetic, batch_norm, copies, logic, loss, matmul, named, norm, reduce
-
-__all__ = ["activations", "arithmetic", "batch_norm", "copies", "logic", "loss", "matmul", "named", "norm", "reduce"]
+from npufuse.ops import (  # noqa: F401
+    activations,
+    arithmetic,
+    batch_norm,
+    copies,
+    logic,
+    loss,
+    matmul,
+    moments,
+    named,
+    norm,
+    reduce,
+)

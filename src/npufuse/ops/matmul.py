@@ -52,7 +52,7 @@ def _stacked(view: View) -> View | None:
     return view._replace(shape=shape, strides=(rows[-1][1] if rows else view.strides[-2], view.strides[-1]))
 
 
-@declare(aten.matmul.default, size=_result_size)
+@declare(aten.matmul.default, size=_result_size, is_vendor=True)
 def matmul(trace: Trace, left: Array, right: Array) -> Array:
     require(all(2 <= len(operand.shape) <= 4 for operand in (left, right)), Refusal.MATRIX_SHAPE)
     result = _destination(trace, left, right)
@@ -68,19 +68,19 @@ def matmul(trace: Trace, left: Array, right: Array) -> Array:
     return result if product is result else trace.write(result, product)
 
 
-@declare(aten.mm.default, size=_result_size)
+@declare(aten.mm.default, size=_result_size, is_vendor=True)
 def mm(trace: Trace, left: Array, right: Array) -> Array:
     require(len(left.shape) == len(right.shape) == 2)
     return matmul(trace, left, right)
 
 
-@declare(aten.bmm.default, size=_result_size)
+@declare(aten.bmm.default, size=_result_size, is_vendor=True)
 def bmm(trace: Trace, left: Array, right: Array) -> Array:
     require(len(left.shape) == len(right.shape) == 3 and left.shape[0] == right.shape[0])
     return matmul(trace, left, right)
 
 
-@declare(aten.addmm.default, size=_result_size)
+@declare(aten.addmm.default, size=_result_size, is_vendor=True)
 def addmm(trace: Trace, addend: Array, left: Array, right: Array, *, beta: Scalar, alpha: Scalar) -> Array:
     require(len(left.shape) == len(right.shape) == 2)
     result = _destination(trace, left, right, addend)

@@ -12,6 +12,7 @@ from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape
 from npufuse.lower.infer import from_torch, is_contiguous, require, shared_float
 from npufuse.lower.registry import declare
+from npufuse.ops.moments import moments
 from npufuse.ops.reduce import reduced_axes
 from npufuse.refusal import Refusal
 
@@ -93,10 +94,9 @@ def layer_norm(
 ) -> tuple[Array, ...]:
     dtype = parameter_dtype(x, [weight, bias])
     _, axes = _split_axes(x, shape, [weight, bias])
-    mean = trace.mean(x.widen(), axes)
-    centered = x.widen() - mean
-    scale = 1 / f.sqrt(trace.mean(centered * centered, axes) + number(eps, dtype))
-    result = trace.result(affine(centered * scale, weight, bias), x.dtype)
+    mean, variance = moments(trace, x, axes)
+    scale = 1 / f.sqrt(variance + number(eps, dtype))
+    result = trace.result(affine((x.widen() - mean) * scale, weight, bias), x.dtype)
     statistics = F32 if trace.conventions.wide_statistics else dtype
     return result, trace.result(mean, statistics), trace.result(scale, statistics)
 

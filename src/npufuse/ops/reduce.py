@@ -1,18 +1,17 @@
-"""Sums, extremes, moments and vector norms over any set of axes."""
+"""Sums, extremes and vector norms over any set of axes."""
 
 import math
 from collections.abc import Collection, Sequence
-from math import prod
 
 import torch
 
 from npufuse import formula as f
 from npufuse.ir.expr import Array, Scalar, Value, number
-from npufuse.ir.prims import BOOL, EVERY_DTYPE, F32, F64, I64, U8, DType
+from npufuse.ir.prims import BOOL, EVERY_DTYPE, F32, I64, U8, DType
 from npufuse.ir.trace import Trace
 from npufuse.lower.infer import from_torch, require, shared_float, wrap_axis
 from npufuse.lower.registry import declare
-from npufuse.refusal import Refusal, Refused
+from npufuse.refusal import Refusal
 
 aten = torch.ops.aten
 
@@ -27,7 +26,7 @@ def reduced_axes(x: Array, dims: Dims) -> list[int]:
     return axes if x.shape else []
 
 
-def _result(trace: Trace, value: Value, dtype: DType, axes: Collection[int], keepdim: bool) -> Array:
+def reduced_result(trace: Trace, value: Value, dtype: DType, axes: Collection[int], keepdim: bool) -> Array:
     shape = tuple(size for axis, size in enumerate(value.shape) if keepdim or axis not in axes)
     result = trace.array(shape, dtype)
     trace.write(result.reshape(value.shape), value)
@@ -39,7 +38,7 @@ def sum_over(trace: Trace, x: Array, dims: Dims = None, keepdim: bool = False, *
     result = from_torch(dtype) if dtype else x.dtype if x.dtype.is_float else I64
     require(result is not BOOL, Refusal.DTYPE)
     axes = reduced_axes(x, dims)
-    return _result(trace, trace.sum(x.rounded(result), axes), result, axes, keepdim)
+    return reduced_result(trace, trace.sum(x.rounded(result), axes), result, axes, keepdim)
 
 
 @declare(aten.mean.default, aten.mean.dim)
@@ -47,13 +46,13 @@ def mean(trace: Trace, x: Array, dims: Dims = None, keepdim: bool = False, *, dt
     result = from_torch(dtype) if dtype else x.dtype
     require(result.is_float, Refusal.DTYPE)
     axes = reduced_axes(x, dims)
-    return _result(trace, trace.mean(x.to(result.wide), axes), result, axes, keepdim)
+    return reduced_result(trace, trace.mean(x.to(result.wide), axes), result, axes, keepdim)
 
 
 def _extreme(prim: str, trace: Trace, x: Array, dims: Dims, keepdim: bool) -> Array:
     axes = reduced_axes(x, dims)
     value = x.to(F32) if x.dtype is BOOL else x.widen()
-    return _result(trace, trace.reduce(prim, value, axes), x.dtype, axes, keepdim)
+    return reduced_result(trace, trace.reduce(prim, value, axes), x.dtype, axes, keepdim)
 
 
 @declare(aten.amax.default, aten.max.default, dtypes=EVERY_DTYPE)
@@ -72,13 +71,13 @@ def logsumexp(trace: Trace, x: Array, dims: Sequence[int], keepdim: bool) -> Arr
     dtype, axes = shared_float([x]), reduced_axes(x, dims)
     top = trace.reduce("reduce_max", x.widen(), axes)
     shift = f.where(abs(top).eq(math.inf), 0, top)
-    return _result(trace, f.log(trace.sum(f.exp(x.widen() - shift), axes)) + shift, dtype, axes, keepdim)
+    return reduced_result(trace, f.log(trace.sum(f.exp(x.widen() - shift), axes)) + shift, dtype, axes, keepdim)
 
 
 def _truth(prim: str, trace: Trace, x: Array, dims: Dims, keepdim: bool) -> Array:
     axes = reduced_axes(x, dims)
     found = trace.reduce(prim, x.to(BOOL).to(F32), axes)
-    return _result(trace, found, U8 if x.dtype is U8 else BOOL, axes, keepdim)
+    return reduced_result(trace, found, U8 if x.dtype is U8 else BOOL, axes, keepdim)
 
 
 @declare(aten.any.default, aten.any.dim, dtypes=EVERY_DTYPE)
@@ -89,45 +88,6 @@ def any_true(trace: Trace, x: Array, dim: int | None = None, keepdim: bool = Fal
 @declare(aten.all.default, aten.all.dim, dtypes=EVERY_DTYPE)
 def all_true(trace: Trace, x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
     return _truth("reduce_min", trace, x, dim, keepdim)
-
-
-def _moments(trace: Trace, x: Array, axes: Collection[int], correction: Scalar | float | None) -> tuple[Value, Value]:
-    """The variance and the mean. Eager accumulates both in float64 on the CPU."""
-    dtype = shared_float([x])
-    if isinstance(correction, Scalar):
-        raise Refused(Refusal.ARGUMENTS)
-    count = prod(x.shape[axis] for axis in axes)
-    freedom = count - (1 if correction is None else correction)
-    require(freedom > 0)  # Eager warns.
-    value = x.to(F64 if F64 in trace.dtypes and dtype.size >= 4 else F32)
-    center = trace.mean(value, axes)
-    offset = value - center
-    squares = trace.sum(offset * offset, axes)
-    if value.dtype is F32 and dtype is F32:
-        drift = trace.sum(offset, axes)  # What rounding the mean added, which matters when the spread is tiny.
-        squares = f.maximum(squares - drift * drift / trace.size(count, F32), 0)  # type: ignore[assignment]
-    return squares / trace.size(freedom, value.dtype), center
-
-
-_CORRECTIONS = frozenset({0, 1})
-
-
-@declare(aten.var.correction, constants=_CORRECTIONS)
-def var(trace: Trace, x: Array, dims: Dims, *, correction: float | None, keepdim: bool) -> Array:
-    axes = reduced_axes(x, dims)
-    return _result(trace, _moments(trace, x, axes, correction)[0], x.dtype, axes, keepdim)
-
-
-@declare(aten.std.correction, constants=_CORRECTIONS)
-def std(trace: Trace, x: Array, dims: Dims, *, correction: float | None, keepdim: bool) -> Array:
-    axes = reduced_axes(x, dims)
-    return _result(trace, f.sqrt(_moments(trace, x, axes, correction)[0]), x.dtype, axes, keepdim)
-
-
-@declare(aten.var_mean.correction, constants=_CORRECTIONS)
-def var_mean(trace: Trace, x: Array, dims: Dims, *, correction: float | None, keepdim: bool) -> tuple[Array, ...]:
-    axes = reduced_axes(x, dims)
-    return tuple(_result(trace, moment, x.dtype, axes, keepdim) for moment in _moments(trace, x, axes, correction))
 
 
 @declare(aten.linalg_vector_norm.default, constants=frozenset({0, 1, 2, math.inf, -math.inf}))
@@ -150,4 +110,4 @@ def vector_norm(
     else:
         exponent = number(order, result)
         norm = f.power(trace.sum(f.power(abs(value), exponent), axes), 1 / exponent)
-    return _result(trace, norm, result, axes, keepdim)
+    return reduced_result(trace, norm, result, axes, keepdim)
