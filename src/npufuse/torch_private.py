@@ -70,6 +70,7 @@ class Parameter(NamedTuple):
     is_written: bool
 
 
+@cache
 def parameters_of(op: OpOverload) -> tuple[Parameter, ...]:
     return tuple(
         Parameter(a.name, str(a.type), a.default_value, a.has_default_value(), a.kwarg_only, a.is_out, a.is_write)

@@ -15,20 +15,19 @@ from npufuse.capture.queue import queue
 from npufuse.engine.calls import Call
 from npufuse.engine.source_line import user_line
 from npufuse.ir.expr import broadcast
-from npufuse.lower import foreach, registry
+from npufuse.lower import foreach
 from npufuse.lower.key import PLAIN, describe
-from npufuse.lower.signature import Signature, signature_of
+from npufuse.lower.signature import Operator, Signature, signature_of
 from npufuse.refusal import Flush, Refusal, Refused
-from npufuse.torch_private import OpOverload
 
 _TOO_SMALL = Refusal.TOO_SMALL
 
 
 class Fusable(Eager):
-    def __init__(self, form: registry.Form) -> None:
-        super().__init__(form.op)
-        self.form, self.declaration = form, form.declaration
-        self.size = form.declaration.size
+    def __init__(self, operator: Operator) -> None:
+        super().__init__(operator.op)
+        self.operator, self.declaration = operator, operator.form.declaration
+        self.size, self.is_foreach = self.declaration.size, operator.members is not None
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs, weight: int = 1) -> Any:
         is_small = block.min_numel and self._is_small(args, block.min_numel)
@@ -74,8 +73,9 @@ class Fusable(Eager):
     def _capture(self, block: Block, args: tuple, kwargs: Kwargs, weight: int, meets_pending: bool) -> Any:
         tensors: list[torch.Tensor] = []
         numbers: list[float] = []
-        entries = describe((*args, *kwargs.values()) if kwargs else args, self.declaration, tensors, numbers)
-        signature = signature_of(self, block.options, torch.get_default_dtype(), tuple(kwargs), *entries)
+        every, keywords = ((*args, *kwargs.values()), tuple(kwargs)) if kwargs else (args, ())
+        entries = describe(every, self.declaration, tensors, numbers, self.is_foreach)
+        signature = signature_of(self.operator, block.options, torch.get_default_dtype(), keywords, *entries)
         if isinstance(signature, Refusal):
             raise Refused(signature)
         if signature.is_small and not meets_pending and not (queue.buffers and self._meets_pending(args, kwargs)):
@@ -86,7 +86,7 @@ class Fusable(Eager):
         if signature.target is not None:
             return tensors[signature.target]
         if not signature.returns_tuple:
-            return results[0]
+            return results[0] if results else None
         for position in signature.absent:
             results.insert(position, None)
         return tuple(results)
@@ -116,47 +116,57 @@ def _context(block: Block, signature: Signature, tensors: list[torch.Tensor], nu
     return block.context(signature.device)
 
 
-class Foreach(Eager):
-    """A foreach op, run as one call for each member."""
+class Foreach(Fusable):
+    """A foreach op. It is one call, unless a member is refused: then each member goes its own way."""
 
-    def __init__(self, op: OpOverload, found: foreach.Foreach) -> None:
-        super().__init__(op)
-        self.found = found
-        form = registry.find(found.member)
-        assert form is not None
-        self.member = Fusable(form)
-        self.member.label, self.member.name = self.label, self.name
+    def __init__(self, operator: Operator, members: foreach.Foreach) -> None:
+        super().__init__(operator)
+        self.members = members
+        self.member = Fusable(Operator(members.member, operator.form))
+        self.member.label, self.member.operator.name = self.label, self.name
 
-    def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
-        members = self.found.split(args, kwargs)
+    def run(self, block: Block, args: tuple, kwargs: Kwargs, weight: int = 1) -> Any:
+        tensors = args[0] if isinstance(args[0], list | tuple) else args[1]
+        if reason := self._refuse(block, tensors, args, kwargs):
+            return self.fall_back(block, args, kwargs, reason)
+        try:
+            results = self._capture(block, args, kwargs, weight, True)
+        except Refused:
+            pass
+        else:
+            if not self.written:
+                return list(results)
+            private.bump_versions(list(tensors))
+            return None
+        return self._run_members(block, tensors, args, kwargs)
+
+    def _refuse(self, block: Block, tensors: Sequence[torch.Tensor], args: tuple, kwargs: Kwargs) -> Refusal | None:
+        """Why PyTorch's op, with its one dispatch, should take the whole call."""
+        if not block.options.allows(self.name):
+            return Refusal.DISABLED
+        if not PLAIN.issuperset(map(type, tensors)):
+            return Refusal.TENSOR_KIND
+        if not tensors:
+            return Refusal.ARGUMENTS
+        if self.written and not torch.is_inference_mode_enabled() and any(map(torch.is_inference, tensors)):
+            return Refusal.ARGUMENTS
+        if not tensors[0].is_cpu:
+            return None if tensors[0].device.type in ACCELERATORS else Refusal.DEVICE
+        is_small = block.min_numel and max(map(torch.numel, tensors)) < block.min_numel
+        return _TOO_SMALL if is_small and not self._meets_pending(args, kwargs) else None
+
+    def _run_members(self, block: Block, tensors: Sequence[torch.Tensor], args: tuple, kwargs: Kwargs) -> Any:
+        members = self.members.split(args, kwargs)
         if members is None:
             return self.fall_back(block, args, kwargs, Refusal.ARGUMENTS)
-        if reason := self._refuse(block, args, kwargs):
-            return self.fall_back(block, args, kwargs, reason)
         # The call counts once, as fused or as eager, by what becomes of its largest member.
-        sizes = [tensor.numel() for tensor in _members(args)]
+        sizes = [tensor.numel() for tensor in tensors]
         largest = sizes.index(max(sizes))
         results = []
         try:
             for index, (member_args, member_kwargs) in enumerate(members):
                 results.append(self.member.run(block, member_args, member_kwargs, int(index == largest)))
         finally:
-            if self.bumps_inside:
+            if self.written:
                 private.bump_versions(results)
         return None if self.written else results
-
-    def _refuse(self, block: Block, args: tuple, kwargs: Kwargs) -> Refusal | None:
-        """Why the native op, with its one dispatch, should take the whole call."""
-        tensors = _members(args)
-        if not block.options.allows(self.name):
-            return Refusal.DISABLED
-        if not PLAIN.issuperset(map(type, tensors)):
-            return Refusal.TENSOR_KIND
-        if not tensors[0].is_cpu:
-            return None if tensors[0].device.type in ACCELERATORS else Refusal.DEVICE
-        is_small = all(tensor.numel() < block.min_numel for tensor in tensors)
-        return _TOO_SMALL if is_small and queue.conflicts(*self.accesses(args, kwargs)) == [] else None
-
-
-def _members(args: tuple) -> Sequence[torch.Tensor]:
-    return args[0] if isinstance(args[0], list | tuple) else args[1]

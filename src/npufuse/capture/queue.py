@@ -1,9 +1,7 @@
 """The pending calls of the whole process, and which storages they read and write."""
 
 import os
-import sys
 import threading
-import traceback
 from collections.abc import Collection, Iterable
 from itertools import count
 from operator import attrgetter
@@ -17,13 +15,12 @@ from npufuse.capture.interrupts import HeldInterrupt
 from npufuse.engine import builds
 from npufuse.engine.calls import Buffer, Call, Context
 from npufuse.engine.flush import run_calls
-from npufuse.ir.view import may_overlap
 from npufuse.lower.key import PLAIN
 from npufuse.lower.signature import Use
 from npufuse.refusal import Flush, Refusal, Refused
 from npufuse.torch_private import has_memory, is_used_by_tensors, storage_of
 
-MAX_CALLS = 8192  # Room for a foreach optimizer step over several hundred parameters.
+MAX_NODES = 16384  # Room for a foreach optimizer step over a thousand parameters.
 MAX_CALLS_PER_BUFFER = 2048  # Ordering the accesses to one written buffer takes quadratic time.
 MAX_ORPHANED_BYTES = 32 << 20  # Of inputs that eager would have freed by now.
 
@@ -40,21 +37,22 @@ class Queue:
         self.calls: dict[Call, None] = {}
         self._orders = count()
         self._bytes_until_census = MAX_ORPHANED_BYTES
-        # A finalizer or a signal handler can reach a guard in the middle of anything.
-        self._is_flushing = self._may_be_appending = False
+        self._nodes = 0  # Of all pending calls.
+        # Set while calls are added or run: a finalizer or a signal handler can reach a guard in the middle of that.
+        self._is_busy = False
 
     def record(self, call: Call, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Queues the call and returns its unfilled results, or raises `Refused`."""
         with self.lock:
-            if self._is_flushing:
+            if self._is_busy:
                 raise Refused(Refusal.OTHER_MODE)
-            if len(self.calls) >= MAX_CALLS:
+            if self._nodes >= MAX_NODES:
                 self.flush_all(Flush.QUEUE_FULL)
             elif self._bytes_until_census < 0:
                 self._bound_memory()
-            self._may_be_appending = True
             while True:
                 try:
+                    self._is_busy = True
                     results = self._append(call, tensors)
                     break
                 except _Crowded as error:
@@ -63,15 +61,17 @@ class Queue:
                 except BaseException:
                     self._drop_unused(call.buffers)
                     raise
+                finally:
+                    self._is_busy = False
                 call.buffers, call.offsets = [], ()
                 self.flush([crowded], Flush.QUEUE_FULL if crowded.context is call.context else Flush.THREAD)
-            self._may_be_appending = False
             if call.signature.holds_indices:
                 self.flush([buffer for buffer in call.buffers if buffer.is_written], Flush.INDICES)
             return results
 
     def _append(self, call: Call, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         signature, buffers, context, pending = call.signature, call.buffers, call.context, self.buffers
+        offsets: dict[int, int] = {}
         for use in signature.uses:
             position, itemsize, nbytes, writes, _ = use
             tensor = tensors[position]
@@ -89,14 +89,16 @@ class Queue:
             elif buffer.context is not context:
                 buffer.context = None
             if offset != buffer.base:
-                call.offsets += ((len(buffers), offset - buffer.base),)
+                offsets[len(buffers)] = offset - buffer.base
             buffers.append(buffer)
             if offset + nbytes > buffer.nbytes:
                 raise Refused(Refusal.TENSOR_KIND)
 
-        for index in signature.written:
-            if buffers.count(buffers[index]) > 1:
-                _check_overlap(call, index)
+        if offsets:
+            call.offsets = tuple(offsets.items())
+        for written, other in signature.rivals:
+            if buffers[written] is buffers[other]:
+                signature.check_overlap(offsets, written, other)
         results = []
         for allocate, nbytes, _ in signature.outputs:
             results.append(result := allocate())
@@ -107,6 +109,7 @@ class Queue:
         for index in signature.written:
             buffers[index].is_written = True
         call.order = next(self._orders)
+        self._nodes += signature.node_count
         self.calls[call] = None
         for buffer in buffers:
             buffer.calls[call] = None
@@ -181,17 +184,17 @@ class Queue:
     def flush(self, buffers: Iterable[Buffer] | None, reason: Flush) -> None:
         """Runs the calls on these buffers, and every call that written buffers link to them. None means all."""
         with self.lock:
-            if self._is_flushing or (self._may_be_appending and _is_appending()):
+            if self._is_busy:
                 return
             with HeldInterrupt():
-                self._is_flushing = True
                 try:
+                    self._is_busy = True
                     calls = list(self.calls) if buffers is None else _linked_calls(buffers)
                     contexts = dict.fromkeys([call.context for call in calls])
                     if contexts:
                         self._run_each([[call for call in calls if call.context is c] for c in contexts], reason)
                 finally:
-                    self._is_flushing = False
+                    self._is_busy = False
 
     def flush_all(self, reason: Flush) -> None:
         if self.buffers and not builds.on_worker():
@@ -203,11 +206,13 @@ class Queue:
         try:
             if len(calls) == len(self.calls):
                 self.calls.clear()
+                self._nodes = 0
                 for buffer in self.buffers.values():
                     buffer.calls.clear()
             else:
                 for call in calls:
                     self.calls.pop(call, None)
+                    self._nodes -= call.signature.node_count
                     for buffer in call.buffers:
                         buffer.calls.pop(call, None)
             run_calls(calls, reason)
@@ -241,23 +246,6 @@ def _linked_calls(buffers: Iterable[Buffer]) -> list[Call]:
                         seen.add(buffer)
                         frontier.append(buffer)
     return sorted(calls, key=attrgetter("order"))
-
-
-def _is_appending() -> bool:
-    """Asks the stack, since Ctrl-C could leave a flag set for good."""
-    return any(frame.f_code is Queue._append.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
-
-
-def _check_overlap(call: Call, written: int) -> None:
-    """A written argument may share elements with another only if an elementwise call sees both in the same way."""
-    signature, offsets = call.signature, dict(call.offsets)
-    views = [use.view._replace(buffer=0, offset=offsets.get(index, 0)) for index, use in enumerate(signature.uses)]
-    for index, view in enumerate(views):
-        is_shared = (
-            index != written and call.buffers[index] is call.buffers[written] and may_overlap(views[written], view)
-        )
-        if is_shared and not (signature.is_pointwise and view == views[written]):
-            raise Refused(Refusal.OVERLAP)
 
 
 queue = Queue()

@@ -13,7 +13,7 @@ from npufuse.backends.devices import ACCELERATORS
 from npufuse.capture.block import Block
 from npufuse.capture.eager import Composite, Eager, Kwargs, Silent, ViewRoute
 from npufuse.capture.fusable import Foreach, Fusable
-from npufuse.lower import foreach, registry
+from npufuse.lower.signature import find_operator
 from npufuse.torch_private import OpOverload
 
 # These touch no element, though their schemas do not say so.
@@ -31,13 +31,11 @@ def route(op: OpOverload) -> Callable[[Block, tuple, Kwargs], Any]:
         return Silent(op).run
     if op.namespace in ACCELERATORS:
         import_module(ACCELERATORS[op.namespace].ops_module).declare()
-    form = registry.find(op)
-    if private.has_kernel(op, "CompositeImplicitAutograd") and not (form and op.namespace != "aten"):
-        return Composite(op, Fusable(form) if form else Eager(op)).run
-    if form:
-        return Fusable(form).run
-    if found := foreach.find(op):
-        return Foreach(op, found).run
+    operator = find_operator(op)
+    if private.has_kernel(op, "CompositeImplicitAutograd") and not (operator and op.namespace != "aten"):
+        return Composite(op, Fusable(operator) if operator else Eager(op)).run
+    if operator:
+        return (Foreach(operator, operator.members) if operator.members else Fusable(operator)).run
     is_view = op.is_view or (torch.Tag.inplace_view in op.tags and not _REALLOCATING.fullmatch(name))
     is_metadata = _METADATA.fullmatch(name) and not any(each.is_out for each in private.parameters_of(op))
     return (ViewRoute if op.namespace == "aten" and (is_view or is_metadata) else Eager)(op).run

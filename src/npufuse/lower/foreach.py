@@ -12,6 +12,8 @@ _LISTS = {"List[Tensor]": "Tensor", "List[number]": "number"}
 
 
 class Foreach(NamedTuple):
+    """How a foreach op's arguments become those of its member op."""
+
     member: OpOverload
     parameters: tuple[Parameter, ...]
     keywords: tuple[str | None, ...]  # For each parameter, the member's keyword for it, or None if it is positional.
@@ -23,7 +25,7 @@ class Foreach(NamedTuple):
         listed = {at for at in given if self.parameters[at].type in _LISTS}
         lengths = {len(given[at]) for at in listed}
         shared = [given[at] for at in given if self.parameters[at].type == "Tensor"]
-        if len(lengths) != 1 or 0 in lengths or any(getattr(tensor, "ndim", 0) for tensor in shared):
+        if len(lengths) != 1 or 0 in lengths or any(getattr(tensor, "shape", ()) for tensor in shared):
             return None
         count = lengths.pop()
         columns = {at: value if at in listed else [value] * count for at, value in given.items()}

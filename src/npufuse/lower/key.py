@@ -1,13 +1,14 @@
 """Describes a call's arguments by everything that decides its lowering, and nothing else.
 
 An argument becomes one entry: a tensor its metadata, a run-time number its class, a list of tensors `(list, entries)`,
-and anything else `(type, value)`, since 1, 1.0 and True are equal as keys.
+and anything else `(type, value)`, since 1, 1.0 and True are equal as keys. Entries are bare tuples, which are quick to
+make. `decode` names their parts when a call has to be lowered.
 """
 
 import math
 from bisect import bisect_right
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +17,15 @@ from npufuse.lower.registry import Declaration
 from npufuse.refusal import Refusal, Refused
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+CPU = torch.device("cpu")
+
+
+class TensorEntry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    is_negated: bool
 
 
 class NumberClass:
@@ -36,16 +46,23 @@ _INTS = [NumberClass(sample or 1) for sample in (-(2**64), *_INT_BOUNDS)]
 
 
 def describe(
-    args: Iterable[Any], declaration: Declaration, tensors: list[torch.Tensor], numbers: list[float]
+    args: Iterable[Any],
+    declaration: Declaration,
+    tensors: list[torch.Tensor],
+    numbers: list[float],
+    is_foreach: bool = False,
 ) -> list[Any]:
-    """The entries for `args`. It appends their tensors and run-time numbers to the two lists, in order."""
+    """The entries for `args`. It appends their tensors and run-time numbers to the two lists, in order.
+
+    A foreach op's lists of numbers hold one operand for each member, where those of other ops hold sizes or axes.
+    """
     entries: list[Any] = []
     for arg in args:
         kind = type(arg)
         if kind in PLAIN:
             tensors.append(arg)
             try:
-                entries.append((arg.shape, arg.stride(), arg.dtype, arg.device, arg.is_neg()))
+                entries.append((arg.shape, arg.stride(), arg.dtype, arg.is_cpu or arg.device, arg.is_neg()))
             except RuntimeError:  # Nested tensors have no shape, and compressed ones no strides.
                 raise Refused(Refusal.TENSOR_KIND) from None
         elif kind is float and arg not in declaration.constants:
@@ -55,7 +72,7 @@ def describe(
             numbers.append(arg)
             entries.append(_INTS[bisect_right(_INT_BOUNDS, arg)])
         elif kind is list or kind is tuple:
-            if arg and isinstance(arg[0], torch.Tensor):
+            if is_foreach or (arg and (arg[0] is None or isinstance(arg[0], torch.Tensor))):
                 entries.append((list, tuple(describe(arg, declaration, tensors, numbers))))
             else:
                 entries.append((tuple, tuple(arg)))
@@ -66,3 +83,14 @@ def describe(
         else:
             entries.append((kind, arg))
     return entries
+
+
+def decode(entry: Any) -> Any:
+    """A `TensorEntry`, a `NumberClass`, a list of decoded entries, or the argument itself."""
+    if isinstance(entry, NumberClass):
+        return entry
+    if len(entry) == len(TensorEntry._fields):
+        shape, strides, dtype, device, is_negated = entry
+        return TensorEntry(tuple(shape), strides, dtype, CPU if device is True else device, is_negated)
+    kind, value = entry
+    return list(map(decode, value)) if kind is list else value
