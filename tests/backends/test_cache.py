@@ -271,6 +271,24 @@ def test_noexec_folder(folder):
     assert_builds_with_one_warning(folder, "failed to map segment", load)
 
 
+def test_noexec_is_named_as_the_cause(folder, scratch, monkeypatch):
+    mounts = [folder]
+
+    def is_noexec(path):
+        return any(path.is_relative_to(mount) for mount in mounts)
+
+    def load(path):
+        if is_noexec(path):
+            raise OSError("failed to map segment")
+        return path.read_text()
+
+    monkeypatch.setattr(os, "statvfs", lambda path: mock.Mock(f_flag=os.ST_NOEXEC * is_noexec(path)))
+    assert_builds_with_one_warning(folder, "mounted noexec", load)
+    mounts.append(scratch)
+    with pytest.raises(BuildError, match=f"{scratch} .*noexec.*{folder} .*noexec.*set NPUFUSE_CACHE_DIR"):
+        fetch(load=load)
+
+
 def test_no_space_anywhere_is_a_build_error():
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(BuildError, match=r"File too large.*TMPDIR"):

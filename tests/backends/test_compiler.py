@@ -3,6 +3,7 @@
 import logging
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -75,36 +76,55 @@ def test_cpp_with_headers_flags_and_arguments_in_the_variable(cc, monkeypatch):
         assert cxx.library(source, ".cpp")[0].answer() == 42 + extra
 
 
-def test_fingerprint_covers_flags_headers_and_a_wrapped_compiler(cc, fake_cc, fresh_fingerprint, monkeypatch):
-    path = fake_cc("exit 1")
-    monkeypatch.setenv("CC", f"env {path}")
+def test_fingerprint_covers_flags_and_headers(cc, fresh_fingerprint):
     seen = [fresh_fingerprint()]
     assert fresh_fingerprint() == seen[0]
     seen.append(fresh_fingerprint(["-O2"]))
     (cc.include / "answer.h").write_text("#define ANSWER 41\n")
     seen.append(fresh_fingerprint())
+    assert len(set(seen)) == 3
+
+
+def test_a_changed_compiler_builds_anew_even_behind_a_wrapper(cc, fake_cc, monkeypatch):
+    path = fake_cc('cc "$@"')
+    monkeypatch.setenv("CC", f"env {path}")
+    assert [cc.library(SOURCE, ".c")[1] for _ in range(2)] == [True, False]
     os.utime(path, (0, 0))
-    seen.append(fresh_fingerprint())
-    assert len(set(seen)) == 4
+    compiler._identity.cache_clear()
+    assert cc.library(SOURCE, ".c")[1]
 
 
-def test_fingerprint_tells_cpus_apart_but_ignores_their_clock(tmp_path, monkeypatch, fresh_fingerprint):
+def test_fingerprint_tells_instruction_sets_apart_but_not_models(tmp_path, monkeypatch, fresh_fingerprint):
     monkeypatch.setattr(compiler, "_CPUINFO", tmp_path / "cpuinfo")
 
-    def on(cpuinfo):
-        (tmp_path / "cpuinfo").write_text(cpuinfo)
+    def on(model, flags):
+        (tmp_path / "cpuinfo").write_text(f"model\t\t: {model}\nflags\t\t: {flags}\n")
         return fresh_fingerprint()
 
-    cpus = [
-        "model\t\t: 17\nflags\t\t: avx2\n",
-        "model\t\t: 17\nflags\t\t: avx2 avx512f\n",
-        "model\t\t: 85\nflags\t\t: avx2\n",
-        "CPU part\t: 0xd01\nFeatures\t: asimd\n",
-        "CPU part\t: 0xd01\nFeatures\t: asimd sve\n",
-        "CPU part\t: 0xd0c\nFeatures\t: asimd\n",
-    ]
-    assert len({on(cpu) for cpu in cpus}) == len(cpus)
-    assert on(cpus[0] + "cpu MHz\t\t: 3100\n") == on(cpus[0] * 2)
+    levels = ["sse2 avx2", "avx2 fma f16c avx512f", "avx2 fma f16c avx512f avx512vl avx512bw avx512dq"]
+    assert len({on(17, flags) for flags in levels}) == len(levels)
+    assert on(17, levels[2]) == on(85, levels[2] + " amx_tile")
+
+
+def test_a_copied_cache_serves_a_machine_with_no_compiler(cc, tmp_path, monkeypatch):
+    assert cc.version(".c") and cc.library(SOURCE, ".c")[1]
+    monkeypatch.setenv("NPUFUSE_CACHE_DIR", str(shutil.copytree(cache.directory(), tmp_path / "copy")))
+    monkeypatch.setenv("PATH", str(tmp_path / "nothing"))
+    library, compiled = cc.library(SOURCE, ".c")
+    assert (library.answer(), compiled) == (42, False)
+    for needs_compiler in (lambda: cc.library("int other;", ".c"), lambda: cc.version(".c")):
+        with pytest.raises(BuildError, match="`cc` was not found"):
+            needs_compiler()
+
+
+@pytest.mark.parametrize(("usual", "name"), [("cc", "gcc"), ("cc", "clang"), ("c++", "g++"), ("c++", "clang++")])
+def test_a_compiler_is_found_under_its_own_name(cc, tmp_path, monkeypatch, usual, name):
+    (tmp_path / name).write_text(f'#!/bin/sh\nPATH="{os.environ["PATH"]}" exec cc "$@"\n')
+    (tmp_path / name).chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    found = HostCompiler("CXX", usual, [], cc.include)
+    assert found.command() == (name,)
+    assert found.library(SOURCE, ".c")[0].answer() == 42
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ STALE_SECONDS = 3600  # A temporary this old was left by a process that died.
 
 _CHECKSUM = ".sha256"
 _TEMPORARY = ".tmp"
+_NOEXEC = "it is mounted noexec"
 _OUR_NAME = re.compile(r"npufuse-[0-9a-f]{32}(\.\w+)*")
 
 _room: dict[Path, int] = {}  # Bytes that this process may add to a folder before it scans the folder again.
@@ -51,31 +52,33 @@ def directory() -> Path:
 
 
 def fetch(
-    source: str, fingerprint: str, suffix: str, build: Callable[[Path], None], load: Callable[[Path], T]
+    source: str,
+    fingerprint: str,
+    suffix: str,
+    build: Callable[[Path], None],
+    load: Callable[[Path], T],
+    builder: str = "",
 ) -> tuple[T, bool]:
     """Returns the loaded binary for `source`, and whether it had to be built.
 
     `build(path)` writes the binary, and may leave other files beside it. `load(path)` must not need the path after it
     returns. Either reports failure by `OSError` or `BuildError`, and the caller sees `BuildError`.
+
+    `fingerprint` holds all else that decides whether a binary is right, and `builder` identifies the compiler. Where
+    the build fails, another builder's binary is served, so a filled cache needs no compiler.
     """
-    key = hashlib.sha256(repr((__version__, fingerprint, source)).encode()).hexdigest()[:32]
-    entry = directory() / f"npufuse-{key}{suffix}"
+    stem = f"npufuse-{_digest(__version__, fingerprint, source)}"
+    entry = directory() / f"{stem}.{_digest(builder)[:8]}{suffix}"
     with suppress(OSError, BuildError):
-        _require_private(entry.parent.stat())
-        if _is_intact(entry):
-            with suppress(OSError):  # A read-only cache still serves hits.
-                os.utime(entry)
-            return load(entry), False
+        return _load_entry(entry, load), False
     try:
-        # Building outside the cache keeps a faulty folder from looking like a faulty compiler.
-        with tempfile.TemporaryDirectory(_TEMPORARY, f"{entry.name}.", ignore_cleanup_errors=True) as scratch:
-            binary = Path(scratch, entry.name)
-            build(binary)
-            return _publish_and_load(binary, entry, load), True
-    except OSError as error:
-        raise BuildError(
-            f"cannot build a kernel in the temporary directory ({error}); set TMPDIR to a writable folder with space"
-        ) from error
+        return _build_entry(entry, build, load), True
+    except BuildError:
+        with suppress(OSError):
+            for other in sorted(entry.parent.glob(f"{stem}.*{suffix}")):
+                with suppress(OSError, BuildError):
+                    return _load_entry(other, load), False
+        raise
 
 
 def usage() -> Usage:
@@ -115,10 +118,39 @@ def _checksum_path(entry: Path) -> Path:
     return entry.with_name(entry.name + _CHECKSUM)
 
 
-def _is_intact(entry: Path) -> bool:
-    """Must come before the load: dlopen of a truncated library kills the process with SIGBUS."""
+def _digest(*parts: str) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def _load_entry(entry: Path, load: Callable[[Path], T]) -> T:
+    _require_private(entry.parent.stat())
     _require_private(entry.lstat())  # The folder may not always have been private.
-    return _checksum(entry.read_bytes()) == _checksum_path(entry).read_bytes()
+    # This must come before the load: dlopen of a truncated library kills the process with SIGBUS.
+    if _checksum(entry.read_bytes()) != _checksum_path(entry).read_bytes():
+        raise BuildError(f"{entry} is damaged")
+    with suppress(OSError):  # A read-only cache still serves hits.
+        os.utime(entry)
+    return load(entry)
+
+
+def _build_entry(entry: Path, build: Callable[[Path], None], load: Callable[[Path], T]) -> T:
+    try:
+        # Building outside the cache keeps a faulty folder from looking like a faulty compiler.
+        with tempfile.TemporaryDirectory(_TEMPORARY, f"{entry.name}.", ignore_cleanup_errors=True) as scratch:
+            binary = Path(scratch, entry.name)
+            build(binary)
+            return _publish_and_load(binary, entry, load)
+    except OSError as error:
+        raise BuildError(
+            f"cannot build a kernel in the temporary directory ({error}); set TMPDIR to a writable folder with space"
+        ) from error
+
+
+def _is_noexec(folder: Path) -> bool:
+    try:
+        return bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)
+    except OSError:
+        return False
 
 
 def _publish_and_load(binary: Path, entry: Path, load: Callable[[Path], T]) -> T:
@@ -134,11 +166,17 @@ def _publish_and_load(binary: Path, entry: Path, load: Callable[[Path], T]) -> T
             return load(entry)
         except (OSError, BuildError) as error:
             if entry.exists():  # Otherwise another process evicted it, and the folder is fine.
-                fault = error
+                fault = OSError(_NOEXEC) if _is_noexec(entry.parent) else error
             _discard(entry)
     try:
         loaded = load(binary)
     except OSError as error:
+        if _is_noexec(binary.parent):
+            raise BuildError(
+                f"the built kernel will not load from the temporary directory {binary.parent.parent} ({_NOEXEC}) or"
+                f" from the cache {entry.parent} ({getattr(fault, 'strerror', None) or fault}); set NPUFUSE_CACHE_DIR"
+                " to a private folder from which programs can run"
+            ) from error
         raise BuildError(f"the built kernel will not load ({error}); check the compiler and its libraries") from error
     if fault is not None:
         _warn_once(entry.parent, fault)
@@ -234,7 +272,8 @@ def _warn_once(folder: Path, fault: Exception) -> None:
     if _warned.setdefault(folder, token) is token:  # Atomic, and unlike a lock it is safe across fork.
         logger.warning(
             "npufuse cannot use the kernel cache %s: %s. Kernels are built in a temporary directory and "
-            "not kept. Set NPUFUSE_CACHE_DIR to a folder with free space that you, and only you, can write to.",
+            "not kept. Set NPUFUSE_CACHE_DIR to a folder with free space that you, and only you, can write to, "
+            "and from which programs can run.",
             folder,
             getattr(fault, "strerror", None) or fault,
         )

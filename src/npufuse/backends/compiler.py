@@ -26,9 +26,11 @@ logger = logging.getLogger("npufuse")
 DEFAULT_TIMEOUT_SECONDS = 60.0
 
 _CPUINFO = Path("/proc/cpuinfo")
-# What -march=native depends on. The other fields, such as the clock rate, differ between runs or cores.
-_X86_FIELDS = ("vendor_id", "cpu family", "model", "model name", "flags")
-_ARM_FIELDS = ("CPU implementer", "CPU architecture", "CPU variant", "CPU part", "Features")
+# The levels that the CPU backend's include/target.h tells apart, highest first. Code is built for a level and not for
+# a model of CPU, so that one machine's cache serves others.
+_AVX2 = ("avx2", "fma", "f16c")
+_X86_LEVELS = {"skylake-avx512": (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq"), "haswell": _AVX2}
+_OTHER_NAMES = {"cc": ("gcc", "clang"), "c++": ("g++", "clang++")}
 
 _hangs: dict[tuple[str, ...], str] = {}  # Commands that timed out in this process, and the message for each.
 
@@ -44,27 +46,29 @@ class HostCompiler:
 
     @property
     def fingerprint(self) -> str:
-        """A digest of everything but the source that decides the binary."""
-        return self._fingerprint(self.command())
+        """Everything but the source and the compiler that decides the binary."""
+        return repr((self.flags, self._headers, platform.machine(), _machine()))
 
     def library(self, source: str, suffix: Literal[".c", ".cpp"]) -> tuple[ctypes.CDLL, bool]:
         """Returns `source` as a loaded shared library, and whether the compiler had to run."""
         command = self.command()
         build = functools.partial(self._compile, command, source, suffix, _timeout())
-        return cache.fetch(
-            source, self._fingerprint(command) + suffix, ".so", build, lambda path: ctypes.CDLL(str(path))
-        )
+        builder = _identity(command, os.environ.get("PATH"))
+        return cache.fetch(source, self.fingerprint + suffix, ".so", build, lambda at: ctypes.CDLL(str(at)), builder)
+
+    def version(self, suffix: Literal[".c", ".cpp"]) -> str:
+        """Raises `BuildError` unless this very compiler builds a library that loads."""
+        command = self.command()
+        name = hashlib.sha256(_identity(command, os.environ.get("PATH")).encode()).hexdigest()
+        self.library(f"int built_by_{name};\n", suffix)
+        return _run([*command, "--version"], _timeout())[1].partition("\n")[0] or command[0]
 
     def command(self) -> tuple[str, ...]:
-        text = os.environ.get(self.variable, "").strip() or self.default
+        text = os.environ.get(self.variable, "").strip() or _installed(self.default, os.environ.get("PATH"))
         try:
             return tuple(shlex.split(text))
         except ValueError as error:
             raise BuildError(f"{self.variable}={text} is not a command ({error}); correct or unset it") from error
-
-    def _fingerprint(self, command: tuple[str, ...]) -> str:
-        parts = (_identity(command, os.environ.get("PATH")), self.flags, self._headers, _machine())
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     @functools.cached_property
     def _headers(self) -> str:
@@ -80,7 +84,7 @@ class HostCompiler:
         source_path = binary.with_name(f"kernel{suffix}")
         source_path.write_text(source, encoding="utf-8")
         # The flags follow the source, since the linker drops a library that comes before its first use.
-        arguments = [*command, str(source_path), *self.flags, "-shared", "-fPIC", "-I", str(self.include)]
+        arguments = [*command, str(source_path), *self.flags, *_machine(), "-shared", "-fPIC", "-I", str(self.include)]
         arguments += ["-o", str(binary)]
         start = time.perf_counter()
         try:
@@ -152,11 +156,19 @@ def _identity(command: tuple[str, ...], search_path: str | None) -> str:
 
 
 @functools.cache
-def _machine() -> str:
-    """Kernels are built with -march=native, and one home folder may serve machines with different CPUs."""
+def _installed(usual: str, search_path: str | None) -> str:
+    names = usual, *_OTHER_NAMES.get(usual, ())
+    return next((name for name in names if shutil.which(name, path=search_path)), usual)
+
+
+@functools.cache
+def _machine() -> tuple[str, ...]:
+    """The flags for the highest level of instructions that this CPU has. Arm has one level."""
     try:
-        lines = _CPUINFO.read_text().splitlines()
+        present = set(_CPUINFO.read_text().split())
     except OSError:
-        lines = []
-    fields = sorted({line for line in lines if line.partition(":")[0].strip() in _X86_FIELDS + _ARM_FIELDS})
-    return repr((platform.machine(), fields or platform.node()))  # An unknown CPU shares with no other host.
+        present = set()
+    for model, features in _X86_LEVELS.items():
+        if present.issuperset(features):
+            return (*[f"-m{feature}" for feature in features], f"-mtune={model}")
+    return ()

@@ -1,6 +1,5 @@
 """Builds vector C with the host's compiler, and launches it on torch's OpenMP threads."""
 
-import platform
 from pathlib import Path
 
 from npufuse.backends.compiler import HostCompiler
@@ -20,8 +19,8 @@ PORTABLE_FLAGS = (
     "-fno-tree-vectorize",  # It would rebuild strided loads on the stack, at six times the cost.
 )
 # The process has the C and math libraries loaded already, and linking them again takes a fifth of a kernel's build.
+# It would also tie the binary to this machine's version of them.
 _QUICK_LINK = ("-nostdlib", "-fno-lto")
-_NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 _MAX_STORES = 12
 
 
@@ -46,7 +45,7 @@ class CpuBackend:
     )
 
     def __init__(self) -> None:
-        self._compiler = HostCompiler("CC", "cc", (*PORTABLE_FLAGS, _NATIVE, *_QUICK_LINK), INCLUDE)
+        self._compiler = HostCompiler("CC", "cc", (*PORTABLE_FLAGS, *_QUICK_LINK), INCLUDE)
         self._loaded: Runtime | None = None
 
     def render(self, kernel: Kernel) -> str:
@@ -61,6 +60,6 @@ class CpuBackend:
     def _runtime(self) -> Runtime:
         """It takes no lock, which a fork could leave held. Builds that race each load an equal library."""
         if self._loaded is None:
-            compiler = HostCompiler("CC", "cc", ("-O1", "-pipe"), INCLUDE)
+            compiler = HostCompiler("CC", "cc", ("-O1", "-pipe", *_QUICK_LINK), INCLUDE)
             self._loaded = open_runtime(compiler.library('#include "runtime.c"\n', ".c")[0])
         return self._loaded
