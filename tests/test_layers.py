@@ -11,7 +11,7 @@ ROOT = Path(npufuse.__file__).parent
 # A module may import from its own entry and from the rows above it, but not from its neighbours in a row.
 LAYERS = [
     ["version", "refusal", "choices", "forks", "torch_private"],
-    ["ir", "report"],
+    ["ir", "settings", "report"],
     ["formula"],
     ["schedule", "backends"],
     ["lower"],

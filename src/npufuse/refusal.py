@@ -51,6 +51,16 @@ class Flush(StrEnum):
     __hash__ = str.__hash__
 
 
+class Aside(StrEnum):
+    """Why a part of the program ran with no mode on."""
+
+    SMALL_OPS = "its ops are too small to repay capturing them"
+    NOTHING_TO_FUSE = "too little of its work can be fused to repay capturing it"
+    REQUESTED = "npufuse.eager() was used"
+
+    __hash__ = str.__hash__
+
+
 class Refused(Exception):
     """Raised while a call is lowered, to leave it to PyTorch."""
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from npufuse import cli
 from npufuse.api import block as api
+from npufuse.settings import OPTIONS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -32,8 +32,8 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_every_option_is_documented_and_on_the_command_line():
-    options = {*api._DEFAULTS, "poison"}
-    assert {name.replace("-", "_") for name in (*cli._VALUED, *cli._SWITCHES)} == options
+def test_every_option_is_documented():
     usage = (ROOT / "docs/usage.md").read_text()
-    assert all(f"`{name}`" in usage and name in inspect.getdoc(api.fusion) for name in options)
+    assert "\n".join(option.row for option in OPTIONS.values()) in usage
+    assert all(name in inspect.getdoc(api.fusion) for name in OPTIONS)
+    assert list(inspect.signature(api.fusion).parameters) == ["function", *OPTIONS]

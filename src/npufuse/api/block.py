@@ -1,17 +1,19 @@
 """`fusion` and `flush`."""
 
-import os
-from collections.abc import Callable, Iterable
+import inspect
+import textwrap
+from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from npufuse.api import scope
 from npufuse.api.decorator import decorate
 from npufuse.capture.block import Block, open_blocks
 from npufuse.capture.queue import queue
-from npufuse.choices import choose, environment_switch
+from npufuse.choices import environment_switch
 from npufuse.lower.options import Options, parse
 from npufuse.refusal import Flush
 from npufuse.report import Report
+from npufuse.settings import OPTIONS
 from npufuse.torch_private import hide_from_dynamo
 
 Parameters = ParamSpec("Parameters")
@@ -34,7 +36,7 @@ class Fusion:
         self._blocks: list[Block] = []
 
     def __enter__(self) -> Report:
-        if environment_switch("NPUFUSE_DISABLE"):
+        if environment_switch("NPUFUSE_DISABLE") or not self._options.enabled:
             return Report()
         block = scope.enter(self._options)
         self._blocks.append(block)
@@ -53,63 +55,28 @@ class Fusion:
 
 
 @overload
-def fusion(function: Callable[Parameters, Result], /) -> Fused[Parameters, Result]: ...
+def fusion(function: Callable[Parameters, Result], /, **options: Any) -> Fused[Parameters, Result]: ...
 
 
 @overload
-def fusion(
-    *,
-    backend: str = ...,
-    level: int = ...,
-    min_numel: int | None = ...,
-    disable_ops: Iterable[str] = ...,
-    only_ops: Iterable[str] | None = ...,
-    verify: bool = ...,
-    dump_dir: str | os.PathLike[str] | None = ...,
-    compile: str = ...,
-    synchronize: bool = ...,
-    source_lines: bool = ...,
-    poison: bool = ...,
-    cube: bool = ...,
-) -> Fusion: ...
+def fusion(**options: Any) -> Fusion: ...
 
 
 def fusion(function: Any = None, /, **options: Any) -> Any:
-    """Fuses the torch ops of a `with` block, or of each call of a decorated function.
-
-    backend: "auto" runs NPU tensors as Ascend C and CPU tensors as vector C. "ascend-sim" runs CPU tensors as Ascend C,
-        on a simulator.
-    level: 1 fuses only pointwise ops on contiguous tensors, and 2 everything.
-    min_numel: a smaller op that touches nothing pending runs eagerly. None is the backend's default.
-    disable_ops, only_ops: names of ops, such as "add".
-    verify: checks every flush against eager, and raises `VerificationError` at the first difference.
-    dump_dir: a folder for each distinct graph, its kernels' IR and their source.
-    compile: "background" runs ops eagerly until their kernels are built, where "blocking" waits.
-    synchronize: waits for the device after each launch.
-    source_lines: adds the line of your program to each entry of the report.
-    poison: fills each CPU result with NaN until it is computed, so that a read which npufuse cannot see shows.
-    cube: on Ascend, runs a 16-bit matrix product and its epilogue as one kernel. It has never run on hardware.
-    """
-    given = _DEFAULTS | {"poison": environment_switch("NPUFUSE_POISON")}
-    for name, value in options.items():
-        given[name if name in given else choose("An option of fusion()", name, given)] = value
+    """Fuses the torch ops of a `with` block, or of each call of a decorated function or a module."""
     if function is None:
-        return Fusion(parse(given))
+        return Fusion(parse(options))
     if not callable(function):
         raise TypeError(f"fusion() takes a function to decorate and keyword options, not {function!r}")
-    return Fusion(parse(given))(function)
+    return Fusion(parse(options))(function)
 
 
-_DEFAULTS: dict[str, Any] = {
-    "backend": "auto",
-    "level": 2,
-    "min_numel": None,
-    "disable_ops": (),
-    "only_ops": None,
-    "dump_dir": None,
-    "compile": "blocking",
-    **dict.fromkeys(("verify", "synchronize", "source_lines", "cube"), False),
-}
+def _document(function: Any) -> None:
+    """Shows the options to `help` and to editors."""
+    entries = [textwrap.fill(f"{o.name}: {o.meaning}", 116, subsequent_indent="    ") for o in OPTIONS.values()]
+    function.__doc__ = "\n".join([f"{function.__doc__}\n", *entries])
+    keywords = [inspect.Parameter(o.name, inspect.Parameter.KEYWORD_ONLY, default=o.default) for o in OPTIONS.values()]
+    function.__signature__ = inspect.Signature([inspect.signature(function).parameters["function"], *keywords])
 
 
 def flush() -> None:
@@ -117,4 +84,5 @@ def flush() -> None:
     queue.flush_all(Flush.REQUESTED)
 
 
+_document(fusion)
 hide_from_dynamo(fusion, flush, Fusion.__enter__, Fusion.__exit__)

@@ -5,24 +5,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from npufuse.settings import OPTIONS
 from npufuse.version import __version__
-
-_VALUED = {
-    "backend": "auto or ascend-sim",
-    "level": "1 or 2",
-    "min-numel": "leave smaller ops to PyTorch",
-    "disable-ops": "op names, with commas",
-    "only-ops": "op names, with commas",
-    "dump-dir": "write graphs and kernels there",
-    "compile": "blocking or background",
-}
-_SWITCHES = {
-    "verify": "check every flush against eager",
-    "synchronize": "wait for the device after each launch",
-    "source-lines": "name your source lines in the report",
-    "poison": "fill results with NaN until they are computed",
-    "cube": "on Ascend, fuse matrix products with their epilogues (never run on hardware)",
-}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,10 +17,9 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run", help="run a script fused, and print the report", argument_default=argparse.SUPPRESS
     )
-    for name, text in _VALUED.items():
-        run.add_argument(f"--{name}", help=text)
-    for name, text in _SWITCHES.items():
-        run.add_argument(f"--{name}", action="store_true", help=text)
+    for option in OPTIONS.values():
+        action = f"store_{str(not option.default).lower()}" if isinstance(option.default, bool) else "store"
+        run.add_argument(option.flag, dest=option.name, action=action, help=option.meaning.replace("`", ""))
     run.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT [ARGS]")
 
     cache = commands.add_parser("cache", help="show the kernel cache, or clear it")

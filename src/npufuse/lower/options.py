@@ -1,36 +1,18 @@
-"""The options of a block, checked once."""
+"""The options of a block, checked once. `settings` declares them."""
 
-import inspect
-import operator
-import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any
 
-from npufuse.backends.devices import BACKENDS, host
-from npufuse.choices import choose, switch
+from npufuse.backends.devices import host
+from npufuse.choices import choose, environment_switch
 from npufuse.lower import foreach, registry
+from npufuse.settings import OPTIONS, Settings
 
 
-@dataclass(frozen=True, eq=False)
-class Options:
+class Options(Settings):
     """Equal options are one object, so that a signature's key hashes them by identity."""
-
-    backend: str
-    level: int
-    min_numel: int | None
-    disable_ops: frozenset[str]
-    only_ops: frozenset[str] | None
-    verify: bool
-    dump_dir: Path | None
-    compile: str
-    synchronize: bool
-    source_lines: bool
-    poison: bool
-    cube: bool
 
     def allows(self, name: str) -> bool:
         """An op's name also stands for its in-place and foreach forms."""
@@ -42,61 +24,46 @@ class Options:
     def host_min_numel(self) -> int:
         return host(self.backend).backend.min_numel if self.min_numel is None else self.min_numel
 
+    @cached_property
+    def fuses_all(self) -> bool:
+        """The user wants kernels, whether or not they pay, so the mode never steps aside by itself."""
+        return self.min_numel is not None or self.verify or self.backend != "auto"
+
 
 _intern = lru_cache(maxsize=64)(Options)
+_DEFAULTS = {name: getattr(Settings, name) for name in OPTIONS}
+_PLAIN = _intern(**_DEFAULTS)
 
 
-def parse(given: dict[str, Any]) -> Options:
-    """Raises `ValueError` for a value that is not one of an option's choices."""
-    level, min_numel, only_ops, dump_dir = (given[name] for name in ("level", "min_numel", "only_ops", "dump_dir"))
-    return _intern(
-        choose("backend", given["backend"], BACKENDS),
-        int(choose("level", level, ("1", "2", "O1", "O2"))[-1]),
-        None if min_numel is None else _count("min_numel", min_numel),
-        _op_names("disable_ops", given["disable_ops"] or ()),
-        None if only_ops is None else _op_names("only_ops", only_ops),
-        switch("verify", given["verify"]),
-        None if dump_dir is None else _folder("dump_dir", dump_dir),
-        choose("compile", given["compile"], ("blocking", "background")),
-        *[switch(name, given[name]) for name in ("synchronize", "source_lines", "poison", "cube")],
-    )
+def parse(given: Mapping[str, Any], caller: str = "fusion()", without: Collection[str] = ()) -> Options:
+    """The defaults, with what is `given` in their place. Raises `ValueError` for a wrong name or value.
+
+    without: options that mean nothing to this `caller`, and are refused by name.
+    """
+    poisons = environment_switch("NPUFUSE_POISON")
+    if not given and not poisons:
+        return _PLAIN
+    values = _DEFAULTS | {"poison": poisons and "poison" not in without}
+    for name, value in given.items():
+        if name not in OPTIONS or name in without:
+            if str(name).strip().lower() in without:
+                raise ValueError(f"The option {name!r} belongs to fusion() blocks, and means nothing to {caller}.")
+            name = choose(f"An option of {caller}", name, [each for each in OPTIONS if each not in without])
+        values[name] = OPTIONS[name].read(name, value)
+    for name in ("disable_ops", "only_ops"):
+        if values[name]:
+            values[name] = _op_names(name, values[name])
+    return _intern(**values)
 
 
-def _count(what: str, value: Any) -> int:
-    try:
-        count = int(value) if isinstance(value, str) or value == int(value) else operator.index(value)
-    except (TypeError, ValueError, OverflowError):
-        count = -1
-    if count < 0:
-        raise ValueError(f"{what} cannot be {value!r}. It is a number of elements, 0 or more, or None for the default.")
-    return count
-
-
-def _folder(what: str, value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
-        raise ValueError(f"{what} cannot be {value!r}. It is the path of a folder, or None.")
-    folder = Path(value).expanduser().absolute()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ValueError(f"{what} cannot be {value!r}: {error}") from error
-    return folder
-
-
-def _op_names(what: str, value: Any) -> frozenset[str]:
-    """Takes names, torch's ops and functions, or one string with commas. A namespace and an overload are dropped."""
-    items = value if isinstance(value, Iterable) and not isinstance(value, str) and not callable(value) else [value]
-    texts = [item.__name__ if inspect.isroutine(item) else str(item) for item in items]
-    words = [word for text in texts for word in re.split(r"[\s,]+", text) if word]
-    if not words:
-        return frozenset()
-    known = sorted({*registry.names(), *registry.ALIASES})
-    names = set()
-    for word in words:
-        parts = re.split(r"::|\.", word.lower().removeprefix("torch.").removeprefix("ops."))
+def _op_names(what: str, words: frozenset[str]) -> frozenset[str]:
+    """A namespace and an overload are dropped."""
+    known = registry.by_name()
+    names: set[str] = set()
+    for word in sorted(words):
+        parts = re.split(r"::|\.", re.sub(r"^(torch\.)?(ops\.|nn\.functional\.)?", "", word.lower()))
         name = parts[1] if len(parts) > 1 and parts[0] not in known else parts[0]
-        prefix = foreach.PREFIX if name.startswith(foreach.PREFIX) else ""
-        choices = sorted(foreach.names()) if prefix else known
-        name = choose(f"An op in {what}", name, choices)
-        names.add(registry.ALIASES.get(name, name))
+        choices = foreach.names() if name.startswith(foreach.PREFIX) else known
+        name = choose(f"An op in {what}", name, sorted(choices), listed_in="docs/ops.md")
+        names.update(known.get(name, [name]))
     return frozenset(names)

@@ -15,8 +15,6 @@ from npufuse.torch_private import OpOverload, Parameter, name_of, parameters_of
 Lowering = Callable[..., Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-ALIASES = {"cast": "_to_copy"}  # Names that users know from torch_npu's switches.
-
 # What people write, and a pattern for the declared ops that it arrives as, forward and backward.
 _WRITTEN_AS = {
     "batch_norm instance_norm": r"_?(native_)?batch_norm\w*",
