@@ -48,7 +48,7 @@ def test_other_chips_are_refused(cann, caplog, chip):
 @pytest.mark.parametrize("version", ["8.5.0.alpha001", "9.0.0-beta.2", "10.0.0"])
 def test_newer_cann_opens(monkeypatch, version):
     monkeypatch.setattr(torch_npu.utils, "get_cann_version", lambda package: version)
-    assert not open_device(0).is_host
+    assert open_device(0).has_streams
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,11 @@ from npufuse.backends.ascend.device.installation import describe
 from npufuse.backends.base import Device
 from npufuse.refusal import Refusal, Refused
 
-__all__ = ["describe", "flush_points", "open_device"]
+__all__ = ["LENDING_OPS", "describe", "flush_points", "open_device"]
 
 logger = logging.getLogger("npufuse")
+
+LENDING_OPS = frozenset({"npu_change_data_ptr"})
 
 _opening = threading.Lock()
 
