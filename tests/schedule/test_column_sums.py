@@ -8,7 +8,7 @@ from ops.oracle import assert_as_eager, fused, widened
 from ops.test_launches import rms_norm
 
 from npufuse.backends.ascend.simulator.runtime import collect_counts
-from npufuse.engine import plan
+from npufuse.engine import planning
 from npufuse.schedule import KernelCall, schedule
 
 ROWS, COLUMNS = 525, 503  # Just enough elements to qualify.
@@ -36,7 +36,7 @@ def totals(monkeypatch):
         counts.extend(len(work.kernel.column_sums) for work in works if isinstance(work, KernelCall))
         return works
 
-    monkeypatch.setattr(plan, "schedule", spy)
+    monkeypatch.setattr(planning, "schedule", spy)
     return counts
 
 

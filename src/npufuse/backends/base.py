@@ -31,6 +31,13 @@ class Program(Protocol):
     def bind(self, geometry: Geometry) -> Launch:
         """Does all the work that depends on sizes and strides, once per plan."""
 
+    def bind_jobs(self, geometries: Sequence[Geometry]) -> Launch:
+        """As `bind`, for 2 to `Limits.max_jobs` uses, none of which touches what another stores.
+
+        The launch takes the jobs' addresses one job after another, and their scalars likewise. Only a pointwise kernel
+        is given several jobs.
+        """
+
 
 class Backend(Protocol):
     name: str

@@ -7,6 +7,7 @@ import torch
 
 from npufuse.ir.kernel import Instr, Kernel
 from npufuse.ir.prims import REDUCTIONS, DType
+from npufuse.ir.view import extent
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype) for dtype in DType}
 DTYPES: dict[torch.dtype, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
@@ -30,14 +31,19 @@ _RENAMED: dict[str, Callable[..., torch.Tensor]] = {
 def evaluate(
     body: Sequence[Instr], reduced: Sequence[bool], operands: Sequence[torch.Tensor], scalars: Sequence[Any]
 ) -> list[torch.Tensor]:
-    """Every value of `body`. Each operand has the shape of the whole loop nest, expanded where it is broadcast."""
+    """Every value of `body`. Each operand has the shape of the whole loop nest, expanded where it is broadcast.
+
+    That of an `iota` holds its values, and that of a `take` lies in a storage that holds the rest of the table.
+    """
     shape, device = operands[0].shape, operands[0].device
     axes = [axis for axis, flag in enumerate(reduced) if flag]
     values: list[torch.Tensor] = []
     for instr in body:
         args, dtype = [values[arg] for arg in instr.args], TORCH_DTYPES[instr.dtype]
-        if instr.prim == "load":
+        if instr.prim in ("load", "iota"):
             value = operands[instr.slot].clone()
+        elif instr.prim == "take":
+            value = _take(operands[instr.slot], args[0])
         elif instr.prim in ("const", "scalar"):
             value = torch.tensor(instr.number if instr.prim == "const" else scalars[instr.slot], dtype=dtype).to(device)
         elif instr.prim == "cast":
@@ -48,6 +54,12 @@ def evaluate(
             value = (_RENAMED.get(instr.prim) or getattr(torch, instr.prim))(*args)
         values.append(value)
     return values
+
+
+def _take(start: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    length = start.untyped_storage().nbytes() // start.element_size() - int(start.storage_offset())
+    places = torch.arange(extent(tuple(start.shape), start.stride()), device=start.device)
+    return start.as_strided((length,), (1,))[places.as_strided(start.shape, start.stride()) + offsets]
 
 
 def store(target: torch.Tensor, value: torch.Tensor) -> None:

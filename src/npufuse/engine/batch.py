@@ -8,9 +8,12 @@ import torch
 from npufuse.backends.base import Device
 from npufuse.backends.interpreter import TORCH_DTYPES
 from npufuse.engine.calls import Buffer, Call
+from npufuse.engine.planning import Places, Wired, build_graph, place
 from npufuse.ir.stage import Graph
-from npufuse.ir.view import View
+from npufuse.ir.view import IOTA, View
 from npufuse.torch_private import address_of, storage_of
+
+__all__ = ["Batch", "Memory", "place"]
 
 
 class Memory:
@@ -39,6 +42,9 @@ class Memory:
         """A new alias, so that writing through it bumps no version counter of the user's."""
         offset = (self.bases.get(view.buffer, 0) + view.offset) // view.dtype.size
         blank = self.device.allocator((0,), (1,), TORCH_DTYPES[view.dtype])()
+        if view.buffer == IOTA:
+            values = torch.arange(offset, view.end // view.dtype.size, dtype=blank.dtype, device=blank.device)
+            return values.as_strided(view.shape, view.strides)
         return blank.set_(self.storages[view.buffer], offset, view.shape, view.strides)
 
 
@@ -79,33 +85,11 @@ class Batch:
         self.memory = Memory(self.context.device, storages, bases)
         self.key = (*key, tuple(storages))
 
-    def places(self, call: Call) -> dict[int, tuple[int, int]]:
-        """For each buffer that the call's signature knows, its slot and the offset within that."""
-        offsets = dict(call.offsets)
-        pairs = enumerate(zip(call.signature.views, call.buffers, strict=True))
-        return {view.buffer: (self.slots[buffer], offsets.get(index, 0)) for index, (view, buffer) in pairs}
+    def wired(self, call: Call) -> Wired:
+        return Wired(call.signature, tuple(map(self.slots.__getitem__, call.buffers)), call.offsets)
+
+    def places(self, call: Call) -> Places:
+        return self.wired(call).places()
 
     def graph(self) -> tuple[Graph, list[float]]:
-        """The calls' nodes, and the scalars that follow `numbers` in the table of launch scalars."""
-        graph = Graph([], set(self.memory.storages), dict(self.fresh), [call.signature.name for call in self.calls])
-        constants: list[float] = []
-        first_number = 0
-        for position, call in enumerate(self.calls):
-            trace, count = call.signature.trace, call.signature.number_count
-            first_constant = len(self.numbers) + len(constants) - count
-            places = self.places(call)
-            for node in trace.nodes:
-                if node.store.buffer not in places:
-                    places[node.store.buffer] = graph.temporary(trace.arrays[node.store.buffer].view.end), 0
-                placed = node.over(tuple([place(view, places) for view in node.loads]), place(node.store, places))
-                placed.call = position
-                placed.scalars = tuple([s + (first_number if s < count else first_constant) for s in node.scalars])
-                graph.nodes.append(placed)
-            first_number += count
-            constants += trace.scalars[count:]
-        return graph, constants
-
-
-def place(view: View, places: dict[int, tuple[int, int]]) -> View:
-    slot, offset = places[view.buffer]
-    return View(slot, view.dtype, view.offset + offset, view.shape, view.strides)
+        return build_graph(list(map(self.wired, self.calls)), self.memory.storages, self.fresh)

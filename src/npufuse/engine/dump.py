@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from npufuse.engine.batch import Batch, place
-from npufuse.engine.plan import Plan, Step
+from npufuse.engine.plan import Plan, ReadyStep
 from npufuse.ir.expr import Array, Scalar
 from npufuse.ir.view import View
 from npufuse.schedule import KernelCall
@@ -22,7 +22,7 @@ def dump(folder: Path, batch: Batch, plan: Plan) -> None:
     """Files are named by their content, so processes can share a folder. A failure only warns."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        titles = [_write_kernel(folder, step) if step.call else "the vendor's GEMM" for step in plan.steps]
+        titles = [_write_kernel(folder, step) if step.kernel else "the vendor's GEMM" for step in plan.steps]
         text = _text(batch, plan, titles)
         stem = folder / f"graph-{_digest(text)}"
         stem.with_suffix(".txt").write_text(text)
@@ -41,11 +41,11 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:10]
 
 
-def _write_kernel(folder: Path, step: Step) -> str:
-    source = step.backend.render(step.call.kernel)
-    stem = f"{step.call.kernel.name}-{_digest(source)}"
+def _write_kernel(folder: Path, step: ReadyStep) -> str:
+    source = step.backend.render(step.kernel)
+    stem = f"{step.kernel.name}-{_digest(source)}"
     (folder / f"{stem}{step.backend.source_suffix}").write_text(source)
-    (folder / f"{stem}.ir").write_text(f"{getattr(step.call.kernel, 'epilogue', step.call.kernel)}\n")
+    (folder / f"{stem}.ir").write_text(f"{getattr(step.kernel, 'epilogue', step.kernel)}\n")
     return stem
 
 
@@ -54,7 +54,7 @@ def _show(view: View) -> str:
     return f"b{view.buffer}{offset}:{view.dtype}{list(view.shape)}/{list(view.strides)}".replace(" ", "")
 
 
-def _calls_of(step: Step) -> list[int]:
+def _calls_of(step: ReadyStep) -> list[int]:
     return sorted(
         {call for work in step.parts for call in (work.calls if isinstance(work, KernelCall) else [work.call])}
     )

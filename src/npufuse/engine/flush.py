@@ -10,6 +10,7 @@ from npufuse.engine.batch import Batch
 from npufuse.engine.calls import Call
 from npufuse.engine.dump import dump
 from npufuse.engine.plan import Plan
+from npufuse.engine.planning import schedule_calls
 from npufuse.engine.replay import replay
 from npufuse.engine.source_line import user_line
 from npufuse.engine.verify import run_verified
@@ -38,11 +39,12 @@ class _Plans:
         if entry:
             self._entries.move_to_end(batch.key)
             return entry
-        plan = Plan(*batch.graph(), batch.context)
+        context, wired = batch.context, list(map(batch.wired, batch.calls))
+        plan = Plan(schedule_calls(wired, batch.memory.storages, batch.fresh, context.device, context.options), context)
         if folder := batch.context.options.dump_dir:
             dump(folder, batch, plan)
         unfused = sum([call.signature.traffic for call in batch.calls])
-        self._entries[batch.key] = entry = _Entry(plan, len(batch.calls), unfused - plan.traffic)
+        self._entries[batch.key] = entry = _Entry(plan, len(batch.calls), unfused - plan.schedule.traffic)
         self._calls += entry.calls
         while len(self._entries) > MAX_PLANS or self._calls > MAX_PLANNED_CALLS:
             self._calls -= self._entries.popitem(last=False)[1].calls

@@ -1,70 +1,61 @@
 """A graph's schedule with its launches prepared. A later batch with the same key runs it with no lowering."""
 
-from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
 import torch
 
-from npufuse.backends.base import Backend, Cube, Launch
+from npufuse.backends.base import Device, Launch
 from npufuse.backends.interpreter import interpret
 from npufuse.engine import builds, gemm
 from npufuse.engine.batch import Memory
 from npufuse.engine.calls import Context
-from npufuse.ir.stage import Graph, Product
-from npufuse.ir.view import View
+from npufuse.ir.kernel import Kernel
+from npufuse.ir.stage import Vendor
+from npufuse.ir.view import IOTA
 from npufuse.refusal import Refusal
-from npufuse.schedule import KernelCall, schedule
+from npufuse.schedule import KernelCall
+from npufuse.schedule.steps import Schedule, Step, Work
 from npufuse.torch_private import address_of, is_profiling, profiler_range
 
-Work = KernelCall | Product
 
+class ReadyStep:
+    """A step of the schedule, with its kernel's build and launch."""
 
-def _views(work: Work) -> tuple[View, ...]:
-    return work.views if isinstance(work, KernelCall) else (work.store, *work.loads)
+    __slots__ = (
+        "backend",
+        "build",
+        "first_writes",
+        "geometries",
+        "kernel",
+        "last_uses",
+        "launch",
+        "parts",
+        "places",
+        "scalars",
+    )
 
-
-def _traffic(work: Work) -> int:
-    views: Sequence[View] = _views(work)
-    if isinstance(work, KernelCall):
-        loads = [instr.slot for instr in work.kernel.body if instr.prim == "load"]
-        views = [views[operand] for operand in (*loads, *[store.operand for store in work.kernel.outputs])]
-    return sum([view.numel * view.dtype.size for view in views])
-
-
-class Step:
-    """One launch of a generated kernel, which does the work of `parts`, or one product in the vendor's GEMM."""
-
-    __slots__ = ("backend", "build", "call", "first_writes", "last_uses", "launch", "parts", "places", "scalars")
-
-    def __init__(self, parts: list[Work], call: Any, backend: Backend | Cube) -> None:
-        self.parts, self.call, self.backend = parts, call, backend
-        self.build = builds.start(backend, call.kernel) if call else None
+    def __init__(self, step: Step, device: Device) -> None:
+        self.parts, self.kernel, self.geometries, self.places, self.scalars, self.first_writes, self.last_uses = step
+        self.backend: Any = device.backend if isinstance(step.kernel, Kernel) else device.cube
+        self.build = builds.start(self.backend, step.kernel) if step.kernel else None
         self.launch: Launch | None = None
-        self.places = [(view.buffer, view.offset) for view in (call.views if call else _views(parts[0]))]
-        self.scalars = call.scalars if call else ()
-        self.first_writes: list[tuple[int, int]] = []  # The fresh slots that it is the first to use, and their sizes.
-        self.last_uses: list[int] = []
 
 
 class Plan:
-    def __init__(self, graph: Graph, constants: list[float], context: Context) -> None:
-        self.fresh, self.constants = graph.fresh, constants
-        works = schedule(graph, context.device.backend.limits)
-        self.steps = list(_steps(works, graph, context))
-        self.traffic = sum(map(_traffic, works))
-        self.gemms = sum([step.call is None for step in self.steps])
+    def __init__(self, schedule: Schedule, context: Context) -> None:
+        self.schedule, self.seconds = schedule, schedule.seconds
+        self.fresh, self.constants, self._inputs = schedule.fresh, list(schedule.constants), schedule.inputs
+        self.steps = [ReadyStep(step, context.device) for step in schedule.steps]
+        self.gemms = sum(
+            [
+                isinstance(part, Vendor) and part.is_product
+                for step in schedule.steps
+                if not step.kernel
+                for part in step.parts
+            ]
+        )
         self.is_ready = False
-
-        last_users: dict[int, Step] = {}
-        for step in self.steps:
-            for slot, _ in step.places:
-                if slot not in last_users and slot in graph.fresh:
-                    step.first_writes.append((slot, graph.fresh[slot]))
-                last_users[slot] = step
-        for slot, step in last_users.items():
-            step.last_uses.append(slot)
-        self._inputs = [slot for slot in last_users if slot not in graph.fresh]
 
     def prepare(self, context: Context) -> Refusal | None:
         """Binds the kernels, or says why they cannot be had."""
@@ -85,7 +76,8 @@ class Plan:
                 return Refusal.BUILD_FAILED
         for step in self.steps:
             if step.build:
-                step.launch = step.build.future.result().bind(step.call.geometry)
+                program, geometries = step.build.future.result(), step.geometries
+                step.launch = program.bind(*geometries) if len(geometries) == 1 else program.bind_jobs(geometries)
         self.is_ready = True
         return None
 
@@ -93,6 +85,7 @@ class Plan:
         """If a launch fails, torch ops do the work that is left before the error is passed on."""
         storages, numbers = memory.storages, numbers + self.constants
         addresses = {slot: address_of(storages[slot]) + memory.bases[slot] for slot in self._inputs}
+        addresses[IOTA] = 0
         is_watched = is_profiling() or context.options.synchronize
         failure: Exception | None = None
         for step in self.steps:
@@ -104,7 +97,7 @@ class Plan:
                 scalars = [numbers[slot] for slot in step.scalars]
                 try:
                     if is_watched:
-                        _watch(launch, step.call.kernel.name, pointers, scalars, context)
+                        _watch(launch, step.kernel.name, pointers, scalars, context)
                     else:
                         context.report.launches += launch(pointers, scalars)
                 except Exception as error:
@@ -122,23 +115,7 @@ class Plan:
             return
         if work.store.buffer not in memory.storages:  # A mixed kernel would not have stored it.
             memory.provide(work.store.buffer, self.fresh[work.store.buffer])
-        gemm.multiply(memory.tensor(work.store), list(map(memory.tensor, work.loads)), scalars)
-
-
-def _steps(works: list[Work], graph: Graph, context: Context) -> Iterator[Step]:
-    backend, cube = context.device.backend, context.device.cube if context.options.cube else None
-    last_uses = {view.buffer: position for position, work in enumerate(works) for view in _views(work)} if cube else {}
-    position = 0
-    while position < len(works):
-        work, following = works[position], works[min(position + 1, len(works) - 1)]
-        step = None
-        if cube and isinstance(work, Product) and isinstance(following, KernelCall):
-            keep = work.store.buffer in graph.live or last_uses[work.store.buffer] > position + 1
-            if mixed := cube.pair(work, following.kernel, following.views, following.scalars, keep):
-                step = Step([work, following], mixed, cube)
-        step = step or Step([work], work if isinstance(work, KernelCall) else None, backend)
-        position += len(step.parts)
-        yield step
+        (work.run or gemm.multiply)(memory.tensor(work.store), list(map(memory.tensor, work.loads)), scalars)
 
 
 def _watch(launch: Launch, name: str, pointers: list[int], scalars: list[Any], context: Context) -> None:

@@ -85,6 +85,6 @@ def _run_formula(call: Call, places: Places, memory: Memory) -> None:
         if isinstance(node, Stage):
             store(target, evaluate(node.body, reduced_axes(node), [*loads, target], scalars)[-1])
         else:
-            multiply(target, loads, scalars)
+            (node.run or multiply)(target, loads, scalars)
     for slot, _ in temporaries.values():
         memory.storages.pop(slot, None)

@@ -14,6 +14,7 @@ import torch
 from npufuse.engine.batch import Batch, Memory, place
 from npufuse.engine.calls import Call, Context
 from npufuse.engine.plan import Plan
+from npufuse.engine.planning import schedule_graph
 from npufuse.engine.replay import call_op, replay, run_eagerly
 from npufuse.ir.view import View
 from npufuse.report import Report
@@ -90,7 +91,8 @@ def _first_faulty_op(batch: Batch, memory: Memory) -> _Difference | None:
             exact = call_op(call, places, memory, _widened)
 
         nodes = [node for node in graph.nodes if node.call == position]
-        alone = Plan(graph._replace(nodes=nodes, live=set(memory.storages)), constants, context)
+        part = graph._replace(nodes=nodes, live=set(memory.storages))
+        alone = Plan(schedule_graph(part, constants, context.device, context.options), context)
         if alone.prepare(context):
             return None
         alone.run(memory.fork(), batch.numbers, context)

@@ -1,20 +1,26 @@
 """The size-free kernel: what the scheduler produces and a backend renders."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from npufuse.ir.prims import REDUCTIONS, DType
+
+READS = frozenset({"load", "iota", "take"})  # The instructions that name an operand.
 
 
 class Instr(NamedTuple):
     """One value of a straight-line program. `args` are the positions of earlier values.
 
-    Besides the entries of `PRIMS`, `prim` may be:
+    Besides the entries of `PRIMITIVES`, `prim` may be:
 
     - `load`: the element of operand number `attr`
+    - `iota`: the place of that element, which is never read: the operand's address over the size of its type (int32 or
+      int64), plus each axis's index times the operand's stride
+    - `take`: the element that lies `args[0]` (int32 or int64) elements past the one that `load` would read. That offset
+      is between 0 and the operand's reach at every point of the nest, and the kernel stores nothing in the table.
     - `scalar`: launch scalar number `attr`, of a wide type other than bool
     - `const`: the number whose `repr` is `attr` (text keeps -0.0 apart from 0.0, and NaN equal to itself), of a wide
       type; a bool is 0 or 1
@@ -33,7 +39,7 @@ class Instr(NamedTuple):
 
     @property
     def slot(self) -> int:
-        """The operand of a `load`, or the launch scalar of a `scalar`."""
+        """The operand of a `load`, `iota` or `take`, or the launch scalar of a `scalar`."""
         return int(self.attr)
 
 
@@ -85,6 +91,13 @@ class Kernel:
     column_sums: tuple[Store, ...] = ()
     name: str = field(default="npufuse_kernel", compare=False)  # A C identifier made from the names of the fused ops.
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.reduced, self.operands, self.scalars, self.body, self.stores, self.column_sums))
+
     @property
     def rank(self) -> int:
         return len(self.reduced)
@@ -102,7 +115,7 @@ class Kernel:
         """For each value, a bit mask of the axes along which it can vary."""
         spans: list[int] = []
         for instr in self.body:
-            span = _mask(self.operands[instr.slot].strides) if instr.prim == "load" else 0
+            span = _mask(self.operands[instr.slot].strides) if instr.prim in READS else 0
             for arg in instr.args:
                 span |= spans[arg]
             spans.append((1 << self.rank) - 1 & ~self.reduced_mask if instr.prim in REDUCTIONS else span)
@@ -126,7 +139,8 @@ class Kernel:
             lines.append(f"  operand {index}: {dtype}[{', '.join(step.name.lower() for step in steps)}]")
         for index, instr in enumerate(self.body):
             inputs = ", ".join(f"v{arg}" for arg in instr.args) or instr.attr
-            lines.append(f"  v{index}: {instr.dtype} = {instr.prim} {inputs}")
+            table = f" in {instr.slot}" if instr.prim == "take" else ""
+            lines.append(f"  v{index}: {instr.dtype} = {instr.prim} {inputs}{table}")
         lines += [f"  store {operand}, v{value}" for operand, value in self.stores]
         lines += [f"  total {operand}, v{value}" for operand, value in self.column_sums]
         return "\n".join(lines)
@@ -136,11 +150,16 @@ def _mask(flags: Iterable[int]) -> int:
     return sum(1 << axis for axis, flag in enumerate(flags) if flag)
 
 
-class Geometry(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Geometry:
     """The sizes (each at least 1) and each operand's strides (in elements, never negative) for one use of a kernel."""
 
     sizes: tuple[int, ...]
     strides: tuple[tuple[int, ...], ...]
+    reaches: tuple[int, ...] = ()  # Each operand's `View.reach`, or nothing if the kernel has no `take`.
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.sizes, self.strides))
 
 
 @dataclass(frozen=True)
@@ -148,13 +167,16 @@ class Limits:
     """What one backend's kernels can hold. The gates and the scheduler stay within it."""
 
     dtypes: frozenset[DType]
-    prims: Mapping[str, frozenset[DType]]  # The operand types in which each entry of `PRIMS` is available.
+    prims: Mapping[str, frozenset[DType]]  # The operand types in which each primitive is available.
     max_rank: int
     max_loads: int  # Operands that are loaded.
     max_stores: int
     max_scalars: int
     max_cost: int  # The sum of `prims.cost` over the body.
     strided_lanes: bool  # Whether an operand's step along the last axis may be `ANY`.
+    iota: frozenset[DType] = frozenset()  # The types in which `iota` is available.
+    take: frozenset[DType] = frozenset()  # The types that the offset of a `take` can have.
+    max_jobs: int = 1  # The independent uses of one kernel that a launch can hold.
     max_matrix_side: int = 2**31 - 1  # The longest dense side of a matrix in a product.
     max_column_sums: int = 0  # They also count as stores.
     # Whether a row of this length fits beside a kernel's totals. The scheduler makes totals only where it does.

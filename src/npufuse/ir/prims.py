@@ -4,7 +4,8 @@ Arithmetic happens only in the five wide types. A narrow type (16-bit floats, 8-
 the result of a load or a cast, and is consumed only by a cast or a store, so each rounding is an explicit cast.
 """
 
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
+from typing import NamedTuple
 
 
 class DType(StrEnum):
@@ -59,37 +60,67 @@ _WHOLE = frozenset({I32, I64})
 _NUMBER = _REAL | _WHOLE
 _BITS = _WHOLE | {BOOL}
 
-# Each primitive's operand count and the types it computes in. The operands share one type, which is also the result's,
-# except that a comparison gives bool and the first operand of `where` is bool.
-PRIMS: dict[str, tuple[int, frozenset[DType]]] = {
-    **dict.fromkeys(("neg", "abs"), (1, _NUMBER)),
-    **dict.fromkeys(("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos"), (1, _REAL)),
-    **dict.fromkeys(("floor", "ceil", "trunc", "round"), (1, _REAL)),  # `round` sends ties to even.
-    **dict.fromkeys(("add", "sub", "mul"), (2, _NUMBER)),  # Integers wrap.
-    **dict.fromkeys(("max", "min"), (2, _NUMBER)),  # A NaN on either side is the result.
-    **dict.fromkeys(("div", "pow", "fmod", "copysign"), (2, _REAL)),  # As in C.
-    **dict.fromkeys(("eq", "lt", "le"), (2, _NUMBER)),
-    **dict.fromkeys(("and", "or", "xor"), (2, _BITS)),
-    "not": (1, _BITS),
+
+class Kind(Enum):
+    """What a backend may assume of a primitive without knowing its name."""
+
+    ARITHMETIC = auto()  # Its result is exact, or rounded once.
+    ROUNDING = auto()  # From a float to a whole number of the same type.
+    ELEMENTARY = auto()  # A function that each backend approximates.
+    COMPARISON = auto()  # Its result is bool.
+    BITWISE = auto()
+    SELECTION = auto()  # Its first operand is bool.
+    REDUCTION = auto()  # It combines over all of a kernel's reduced axes.
+
+
+class Primitive(NamedTuple):
+    """The operands share one type, which is also the result's unless `kind` says otherwise."""
+
+    kind: Kind
+    arity: int
+    dtypes: frozenset[DType]  # Those that it computes in.
+    cost: int = 1  # Roughly how many additions it is worth.
+
+
+def _each(names: str, primitive: Primitive) -> dict[str, Primitive]:
+    return dict.fromkeys(names.split(), primitive)
+
+
+PRIMITIVES: dict[str, Primitive] = {
+    **_each("neg abs", Primitive(Kind.ARITHMETIC, 1, _NUMBER)),
+    "sqrt": Primitive(Kind.ARITHMETIC, 1, _REAL, 4),
+    **_each("exp expm1 log log1p tanh erf erfc sin cos", Primitive(Kind.ELEMENTARY, 1, _REAL, 16)),
+    **_each("floor ceil trunc round", Primitive(Kind.ROUNDING, 1, _REAL)),  # `round` sends ties to even.
+    **_each("add sub mul", Primitive(Kind.ARITHMETIC, 2, _NUMBER)),  # Integers wrap.
+    **_each("max min", Primitive(Kind.ARITHMETIC, 2, _NUMBER)),  # A NaN on either side is the result.
+    # These four are as in C.
+    "div": Primitive(Kind.ARITHMETIC, 2, _REAL, 4),
+    "pow": Primitive(Kind.ELEMENTARY, 2, _REAL, 48),
+    "fmod": Primitive(Kind.ARITHMETIC, 2, _REAL, 48),
+    "copysign": Primitive(Kind.ARITHMETIC, 2, _REAL),
+    **_each("eq lt le", Primitive(Kind.COMPARISON, 2, _NUMBER)),
+    **_each("and or xor", Primitive(Kind.BITWISE, 2, _BITS)),
+    "not": Primitive(Kind.BITWISE, 1, _BITS),
     # A count that is negative or not below the width shifts every bit out; `shr` copies the sign in.
-    **dict.fromkeys(("shl", "shr"), (2, _WHOLE)),
-    "fma": (3, _REAL),  # a * b + c, rounded once where the hardware can.
-    "where": (3, _NUMBER),
-    # These combine over all of a kernel's reduced axes.
-    **dict.fromkeys(("reduce_sum", "reduce_max", "reduce_min"), (1, _NUMBER)),
+    **_each("shl shr", Primitive(Kind.BITWISE, 2, _WHOLE)),
+    "fma": Primitive(Kind.ARITHMETIC, 3, _REAL),  # a * b + c, rounded once where the hardware can.
+    "where": Primitive(Kind.SELECTION, 3, _NUMBER),
+    **_each("reduce_sum reduce_max reduce_min", Primitive(Kind.REDUCTION, 1, _NUMBER)),
 }
+PRIMS = {name: (primitive.arity, primitive.dtypes) for name, primitive in PRIMITIVES.items()}
 
-COMPARISONS = frozenset({"eq", "lt", "le"})
-REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min"})
 
-_COSTS = {
-    **dict.fromkeys(("load", "scalar", "const"), 0),
-    **dict.fromkeys(("div", "sqrt"), 4),
-    **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos"), 16),
-    **dict.fromkeys(("pow", "fmod"), 48),
-}
+def of_kind(*kinds: Kind) -> frozenset[str]:
+    return frozenset(name for name, primitive in PRIMITIVES.items() if primitive.kind in kinds)
+
+
+COMPARISONS = of_kind(Kind.COMPARISON)
+REDUCTIONS = of_kind(Kind.REDUCTION)
+
+_COSTS = {name: primitive.cost for name, primitive in PRIMITIVES.items()}
+_COSTS |= {"load": 0, "scalar": 0, "const": 0, "iota": 1, "cast": 1, "take": 4}
 
 
 def cost(prim: str) -> int:
-    """Roughly how many additions a primitive is worth, for choosing between computing a value twice and keeping it."""
-    return _COSTS.get(prim, 1)
+    """Roughly how many additions an instruction is worth."""
+    return _COSTS[prim]

@@ -1,7 +1,8 @@
 """The steps that a recorded call lowers to. Run in order, each with its result written to memory, they are eager."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from npufuse.ir.kernel import Instr
 from npufuse.ir.prims import REDUCTIONS
@@ -12,8 +13,8 @@ from npufuse.ir.view import AxisMap, Shape, View
 class Stage:
     """One loop nest with one store. Every view has the nest's shape, and the store's overlaps no load in part.
 
-    The value stored is the last of `body`, where `load` and `scalar` count into this stage's own tuples. If that value
-    is a reduction, it combines over the axes on which the store does not move.
+    The value stored is the last of `body`, where `load`, `take` and `scalar` count into this stage's own tuples. If
+    it is a reduction, it combines over the axes on which the store does not move. An iota is a `load` from `IOTA`.
     """
 
     body: tuple[Instr, ...]
@@ -38,24 +39,34 @@ class Stage:
         return self.over(tuple([load.remap(shape, axes) for load in self.loads]), self.store.remap(shape, axes))
 
 
-@dataclass(slots=True, eq=False)
-class Product:
-    """A matrix product for the vendor's GEMM: `loads` is (left, right), or (addend, left, right) as in `addmm`.
+# Takes the result, the operands (both as tensors) and the scalars' values. It is hashable, and equal for equal work.
+Run = Callable[[Any, Sequence[Any], Sequence[float]], object]
 
-    An operand of a batch has a size of 1 on the batch axes where it is shared. With an addend, `scalars` is
-    (beta, alpha).
+
+@dataclass(slots=True, eq=False)
+class Vendor:
+    """An op that runs in the vendor's kernel, in the graph's order. One that updates its store also has it as a load.
+
+    Without `run` it is a matrix product: `loads` is (left, right), or (addend, left, right) with the scalars (beta,
+    alpha) as in `addmm`. An operand of a batch has a size of 1 on the batch axes where it is shared.
     """
 
     loads: tuple[View, ...]
     store: View
     scalars: tuple[int, ...]
     call: int = 0
+    run: Run | None = None
 
-    def over(self, loads: tuple[View, ...], store: View) -> "Product":
-        return Product(loads, store, self.scalars, self.call)
+    @property
+    def is_product(self) -> bool:
+        return self.run is None
+
+    def over(self, loads: tuple[View, ...], store: View) -> "Vendor":
+        return Vendor(loads, store, self.scalars, self.call, self.run)
 
 
-Node = Stage | Product
+Product = Vendor
+Node = Stage | Vendor
 
 
 class Graph(NamedTuple):

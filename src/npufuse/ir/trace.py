@@ -1,16 +1,26 @@
 """Collects the nodes of one call while its op is lowered."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from math import prod
+from typing import NamedTuple
 
 from npufuse.ir.axes import collapsed
 from npufuse.ir.conventions import Conventions
 from npufuse.ir.expr import Array, Scalar, Value, apply, broadcast, number
-from npufuse.ir.kernel import Instr
-from npufuse.ir.prims import DType
-from npufuse.ir.stage import Node, Product, Stage
-from npufuse.ir.view import Shape, View, contiguous_strides
+from npufuse.ir.kernel import READS, Instr
+from npufuse.ir.prims import I32, I64, DType
+from npufuse.ir.stage import Node, Run, Stage, Vendor
+from npufuse.ir.view import IOTA, Shape, View, contiguous_strides
 from npufuse.refusal import Refusal, Refused
+
+
+class IndexCheck(NamedTuple):
+    """Each element of an argument is at least `low` and below `high`, or is `ignored`. Else PyTorch gets the call."""
+
+    view: View
+    low: int
+    high: int
+    ignored: Scalar | int | None
 
 
 class Trace:
@@ -22,6 +32,7 @@ class Trace:
         self.arrays: list[Array] = []
         self.nodes: list[Node] = []
         self.scalars: list[float] = []
+        self.index_checks: list[IndexCheck] = []
         self.target: Array | None = None  # Where an in-place or out= call wants its result.
 
     def array(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> Array:
@@ -38,6 +49,39 @@ class Trace:
     def size(self, value: float, dtype: DType) -> Value:
         """A number that follows from the shapes. It is passed at launch, so that new shapes compile nothing."""
         return number(self.scalar(value), dtype)
+
+    def iota(self, shape: Shape, axis: int, dtype: DType = I64) -> Array:
+        """Each element's index along `axis`, in int32 or int64. It is computed, not read."""
+        if dtype is I32 and shape[axis] > 2**31:
+            raise Refused(Refusal.SCALAR)
+        strides = [0] * len(shape)
+        strides[axis] = 1
+        return Array(View(IOTA, dtype, 0, tuple(shape), tuple(strides)))
+
+    def take(self, start: Array, offset: Value, reach: int) -> Value:
+        """The elements that lie `offset` past those of `start`. The two broadcast, and 0 <= offset <= reach."""
+        shape = broadcast(start.shape, offset.shape)
+        if offset.dtype not in (I32, I64) or (offset.dtype is I32 and reach >= 2**31):
+            raise Refused(Refusal.DTYPE)
+        if not reach:
+            return start.expand(shape)
+        return Value("take", start.dtype, (offset,), start.view._replace(reach=reach), shape)
+
+    def gather(self, table: Array, indices: dict[int, Value]) -> Value:
+        """`table` with each of these axes indexed by a value, which broadcasts against the table's other axes."""
+        terms, reach = [], 0
+        for axis, index in indices.items():
+            axis %= len(table.shape)
+            size, stride = table.shape[axis], table.strides[axis]
+            if not size:
+                raise Refused(Refusal.EMPTY)
+            terms.append(index if stride == 1 else index * self.size(stride, index.dtype))
+            reach += (size - 1) * stride
+            table = table.narrow(axis, 0, 1)
+        return self.take(table, sum(terms[1:], terms[0]), reach)
+
+    def check_indices(self, indices: Array, low: int, high: int, ignored: Scalar | int | None = None) -> None:
+        self.index_checks.append(IndexCheck(indices.view, low, high, ignored))
 
     def write(self, target: Array, value: Value) -> Array:
         if value.shape != target.shape and broadcast(value.shape, target.shape) != target.shape:
@@ -71,7 +115,13 @@ class Trace:
         return self.sum(value, axes) / self.size(prod(value.shape[axis] for axis in axes), value.dtype)
 
     def product(self, target: View, loads: tuple[View, ...], scalars: tuple[Scalar, ...] = ()) -> None:
-        self.nodes.append(Product(loads, target, tuple(scalar.slot for scalar in scalars)))
+        self.nodes.append(Vendor(loads, target, tuple(scalar.slot for scalar in scalars)))
+
+    def vendor(self, run: Run, target: Array, operands: Sequence[Array], scalars: Sequence[Scalar] = ()) -> Array:
+        """Has `run` fill `target`. If it reads what `target` held before, `target` must be among the operands."""
+        loads = tuple(operand.view for operand in operands)
+        self.nodes.append(Vendor(loads, target.view, tuple(scalar.slot for scalar in scalars), run=run))
+        return target
 
     def _add_stage(self, result: Value, store: View) -> None:
         body: list[Instr] = []
@@ -82,7 +132,7 @@ class Trace:
         def visit(value: Value) -> int:
             if value not in positions:
                 attr = value.attr
-                if value.prim == "load":
+                if value.prim in READS:
                     attr = loads.setdefault(attr.expand(store.shape), len(loads))
                 elif value.prim == "scalar":
                     attr = scalars.setdefault(attr, len(scalars))

@@ -12,6 +12,9 @@ Shape = tuple[int, ...]
 # A step of 0 marks a new axis that the old space does not have.
 AxisMap = tuple[tuple[int, int], ...]
 
+# The buffer whose element k holds k, in int32 or int64. It has no memory, and its address is 0.
+IOTA = -(1 << 40)
+
 
 class View(NamedTuple):
     buffer: int
@@ -19,22 +22,28 @@ class View(NamedTuple):
     offset: int  # In bytes, since one buffer can be seen through several types.
     shape: Shape
     strides: Shape  # In elements.
+    reach: int = 0  # A table's indexed loads read up to this many elements past each of the view's own.
 
     @property
     def end(self) -> int:
         """One past the last byte."""
-        return self.offset + extent(self.shape, self.strides) * self.dtype.size
+        return self.offset + (extent(self.shape, self.strides) + self.reach) * self.dtype.size
 
     @property
     def numel(self) -> int:
         """The number of elements, with broadcast axes left out."""
         return _numel(self.shape, self.strides)
 
+    @property
+    def traffic(self) -> int:
+        """The bytes that one pass over it moves."""
+        if self.buffer == IOTA:
+            return 0
+        return (min(prod(self.shape), self.numel + self.reach) if self.reach else self.numel) * self.dtype.size
+
     def remap(self, shape: Shape, axes: AxisMap) -> "View":
-        strides = self.strides
-        return View(
-            self.buffer, self.dtype, self.offset, shape, tuple([step and strides[a] * step for a, step in axes])
-        )
+        buffer, dtype, offset, _, strides, reach = self
+        return View(buffer, dtype, offset, shape, tuple([step and strides[a] * step for a, step in axes]), reach)
 
     def shifted(self, index: Shape) -> "View":
         """The same window, starting at the element that has this index."""
@@ -48,13 +57,14 @@ class View(NamedTuple):
             self.offset + start * self.strides[axis] * self.dtype.size,
             (*self.shape[:axis], length, *self.shape[axis + 1 :]),
             (*self.strides[:axis], self.strides[axis] * step, *self.strides[axis + 1 :]),
+            self.reach,
         )
 
     def expand(self, shape: Shape) -> "View":
         if shape == self.shape:
             return self
         strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
-        return View(self.buffer, self.dtype, self.offset, shape, (0,) * (len(shape) - len(strides)) + tuple(strides))
+        return self._replace(shape=shape, strides=(0,) * (len(shape) - len(strides)) + tuple(strides))
 
     def moving_axes(self) -> list[int]:
         """The axes along which the address changes, from the largest stride to the smallest."""
@@ -80,7 +90,7 @@ def contiguous_strides(shape: Shape) -> Shape:
     return tuple(strides)
 
 
-def may_overlap_itself(shape: Shape, strides: Shape) -> bool:
+def may_overlap_itself(shape: Shape, strides: Shape, _reach: int = 0) -> bool:
     """False only if every index has an address of its own."""
     reach = 0
     for stride, size in sorted(zip(strides, shape, strict=True)):
@@ -108,6 +118,7 @@ def same_elements(first: View, second: View) -> bool:
     return (
         first.offset == second.offset
         and first.dtype is second.dtype
+        and not (first.reach or second.reach)
         and _runs(first.shape, first.strides) == _runs(second.shape, second.strides)
     )
 
@@ -124,6 +135,8 @@ def may_overlap(first: View, second: View) -> bool:
     """False only if two views of one buffer have no byte in common."""
     if first.offset >= second.end or second.offset >= first.end:
         return False
+    if first.reach or second.reach:
+        return True
     return not _interleaved(
         second.offset - first.offset,
         (first.dtype.size, _runs(first.shape, first.strides)),

@@ -4,16 +4,20 @@ from collections.abc import Iterable
 
 from npufuse.ir.axes import arrange, is_loadable, reduced_axes
 from npufuse.ir.kernel import Limits
-from npufuse.ir.prims import PRIMS, cost
-from npufuse.ir.stage import Node, Product, Stage
+from npufuse.ir.prims import PRIMITIVES, cost
+from npufuse.ir.stage import Node, Stage, Vendor
+from npufuse.ir.view import IOTA
 from npufuse.refusal import Refusal
 
 
 def refuse(nodes: Iterable[Node], limits: Limits) -> Refusal | None:
     for node in nodes:
-        if any(view.dtype not in limits.dtypes for view in (node.store, *node.loads)):
-            return Refusal.HARDWARE_DTYPE
-        if isinstance(node, Product):
+        if isinstance(node, Vendor) and not node.is_product:
+            continue
+        for view in (node.store, *node.loads):
+            if view.dtype not in (limits.iota if view.buffer == IOTA else limits.dtypes):
+                return Refusal.HARDWARE_DTYPE
+        if isinstance(node, Vendor):
             reason = _refuse_sides(node, limits)
         else:
             reason = _refuse_dtypes(node, limits) or _refuse_size(node, limits) or _refuse_strides(node, limits)
@@ -22,7 +26,7 @@ def refuse(nodes: Iterable[Node], limits: Limits) -> Refusal | None:
     return None
 
 
-def _refuse_sides(product: Product, limits: Limits) -> Refusal | None:
+def _refuse_sides(product: Vendor, limits: Limits) -> Refusal | None:
     for view in product.loads[-2:]:
         is_transposed = view.strides[-2] == 1 and view.strides[-1] != 1
         if view.shape[-2 if is_transposed else -1] > limits.max_matrix_side:
@@ -32,9 +36,11 @@ def _refuse_sides(product: Product, limits: Limits) -> Refusal | None:
 
 def _refuse_dtypes(stage: Stage, limits: Limits) -> Refusal | None:
     for prim, dtype, args, _ in stage.body:
-        if dtype not in limits.dtypes or (
-            prim in PRIMS and stage.body[args[-1]].dtype not in limits.prims.get(prim, ())
-        ):
+        if dtype not in limits.dtypes:
+            return Refusal.HARDWARE_DTYPE
+        if prim == "take" and stage.body[args[0]].dtype not in limits.take:
+            return Refusal.HARDWARE_DTYPE
+        if prim in PRIMITIVES and stage.body[args[-1]].dtype not in limits.prims.get(prim, ()):
             return Refusal.HARDWARE_DTYPE
     return None
 

@@ -9,7 +9,7 @@ from npufuse.ir.axes import arrange
 from npufuse.ir.kernel import Geometry, Instr, Kernel, Operand, Store, Stride
 from npufuse.ir.prims import DType
 from npufuse.ir.stage import Stage
-from npufuse.ir.view import View
+from npufuse.ir.view import IOTA, View
 from npufuse.schedule.group import Group, must_store
 
 NAME_PARTS = 6
@@ -24,7 +24,9 @@ class KernelCall(NamedTuple):
 
     @property
     def geometry(self) -> Geometry:
-        return Geometry(self.views[0].shape, tuple(view.strides for view in self.views))
+        reaches = tuple([view.reach for view in self.views])
+        strides = tuple([view.strides for view in self.views])
+        return Geometry(self.views[0].shape, strides, reaches if any(reaches) else ())
 
 
 def assemble(group: Group, names: Sequence[str] = ()) -> KernelCall:
@@ -74,7 +76,10 @@ class _Builder:
         values: list[int] = []
         for instr in stage.body:
             prim, dtype, args, _ = instr
-            if args:
+            if prim == "take":
+                table = self.operands.setdefault(stage.loads[instr.slot], len(self.operands))
+                instr = Instr(prim, dtype, (values[args[0]],), table)
+            elif args:
                 instr = Instr(prim, dtype, tuple([values[arg] for arg in args]))
             elif prim == "scalar":
                 slot = self.scalars.setdefault((stage.scalars[instr.slot], dtype), len(self.scalars))
@@ -84,6 +89,7 @@ class _Builder:
                 if view in self.memory:
                     values.append(self.memory[view])
                     continue
+                prim = "iota" if view.buffer == IOTA else prim
                 instr = Instr(prim, dtype, (), self.operands.setdefault(view, len(self.operands)))
             values.append(body.setdefault(instr, len(body)))
         self.memory[stage.store] = values[-1]

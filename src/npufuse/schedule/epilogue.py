@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 
-from npufuse.ir.stage import Graph, Node, Product
+from npufuse.ir.stage import Graph, Node, Vendor
 from npufuse.ir.view import View
 from npufuse.schedule.group import Group, must_store
 
 
 def reuse_product_buffers(groups: list[Group], graph: Graph) -> None:
     """Where a product is dead and one kernel alone reads it, renames its buffer to a like result of that kernel."""
-    products = [(group, node) for group in groups for node in group.members.values() if isinstance(node, Product)]
+    vendors = [(group, node) for group in groups for node in group.members.values() if isinstance(node, Vendor)]
+    products = [(group, node) for group, node in vendors if node.is_product]
     if not products:
         return
     users: defaultdict[int, dict[Group, None]] = defaultdict(dict)  # By buffer, in the order of running.
@@ -26,7 +27,7 @@ def reuse_product_buffers(groups: list[Group], graph: Graph) -> None:
         first, epilogue = users[buffer]
         nodes = epilogue.members.values()
         seen = {view for node in nodes for view in (node.store, *node.loads) if view.buffer == buffer}
-        if first is not group or len(seen) != 1 or any(isinstance(node, Product) for node in nodes):
+        if first is not group or len(seen) != 1 or any(isinstance(node, Vendor) for node in nodes):
             continue
         (view,) = seen
         last_use = max(task.position for task, node in epilogue.members.items() if view in (node.store, *node.loads))

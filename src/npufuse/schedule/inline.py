@@ -43,7 +43,7 @@ class _Inliner:
         slot = 0
         while isinstance(node, Stage) and slot < len(node.loads) and self.budget > 0:
             load = node.loads[slot]
-            writers = self._writers_of(load)
+            writers = [] if load.reach else self._writers_of(load)
             if not writers or (load.numel == prod(load.shape) and same_elements(writers[0].store, load)):
                 slot += 1
             elif rewired := self._copy_producer(node, slot, writers[0]):

@@ -6,7 +6,7 @@ from math import prod
 
 from npufuse.ir.kernel import Limits
 from npufuse.ir.stage import Stage
-from npufuse.ir.view import View, same_elements
+from npufuse.ir.view import IOTA, View, same_elements
 from npufuse.schedule.column_sums import MIN_ELEMENTS, absorb_column_sums, split_column_sums
 from npufuse.schedule.dependencies import Task
 from npufuse.schedule.group import Group, absorb
@@ -29,7 +29,7 @@ def partition(tasks: list[Task], limits: Limits) -> list[Group]:
     for task in stages:
         numel = prod(task.node.store.shape)
         for slot, view in enumerate((task.node.store, *task.node.loads), -1):
-            if view.numel == numel:
+            if view.numel == numel and view.buffer != IOTA and not view.reach:
                 earlier = users.setdefault((view.buffer, numel), [])
                 any(groups.merge(*sibling, task, slot) for sibling in reversed(earlier[-MAX_SIBLINGS:]))
                 earlier.append((task, slot))

@@ -52,6 +52,8 @@ def pair(
     result = product.store
     if result.dtype not in (F16, BF16) or any(kernel.reduced):
         return None
+    if any(instr.prim in ("iota", "take") for instr in kernel.body):
+        return None
     layouts = _layout(left), _layout(right)
     loaded = [views[instr.slot] for instr in kernel.body if instr.prim == "load"]
     seen = next((view for view in loaded if view.buffer == result.buffer and same_elements(view, result)), None)
