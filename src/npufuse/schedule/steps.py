@@ -30,6 +30,7 @@ class Schedule(NamedTuple):
     fresh: dict[int, int]  # The size in bytes of each buffer that held nothing before.
     constants: tuple[float, ...]  # In the table of launch scalars, these follow the calls' own numbers.
     inputs: tuple[int, ...]  # The buffers that the steps expect to have memory.
+    live: frozenset[int]  # Those that can be read afterwards.
     traffic: int  # The bytes that the steps read and write.
     seconds: float  # An estimate of how long the generated kernels run, and of starting the vendor's.
 
@@ -57,7 +58,8 @@ def finish(
     ]
     inputs = tuple([buffer for buffer in last_users if buffer not in graph.fresh])
     seconds = sum([_seconds(work, costs) for work in works])
-    return Schedule(tuple(steps), graph.fresh, tuple(constants), inputs, sum(map(_traffic, works)), seconds)
+    traffic = sum(map(_traffic, works))
+    return Schedule(tuple(steps), graph.fresh, tuple(constants), inputs, frozenset(graph.live), traffic, seconds)
 
 
 def _views(work: Work) -> tuple[View, ...]:
