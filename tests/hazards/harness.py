@@ -8,6 +8,10 @@ import sys
 import torch
 
 import npufuse
+from npufuse.backends import cache, compiler, devices
+from npufuse.engine import builds
+from npufuse.engine.flush import plans
+from npufuse.lower import signature
 from npufuse.testing import assert_same
 
 SIZE = 96
@@ -53,6 +57,14 @@ def raised(action):
     except Exception as error:
         return type(error), str(error)
     raise AssertionError("nothing was raised")
+
+
+def restart():
+    """Forgets what a new process would not know."""
+    for memo in (devices.host, signature.signature_of, builds.start, compiler._machine):
+        memo.cache_clear()
+    for known in (plans, builds._warned, cache._warned, compiler._hangs):
+        known.clear()
 
 
 def run_python(*arguments, **environment):

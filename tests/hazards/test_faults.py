@@ -12,24 +12,14 @@ from unittest import mock
 
 import pytest
 import torch
-from hazards.harness import block, run_python, sample
+from hazards.harness import block, restart, run_python, sample
 
 from npufuse import Refusal
-from npufuse.backends import cache, compiler, devices
+from npufuse.backends import compiler
 from npufuse.backends.cpu.backend import CpuBackend, CpuProgram
 from npufuse.engine import builds
-from npufuse.engine.flush import plans
-from npufuse.lower import signature
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*fork")
-
-
-def restart():
-    """Forgets what a new process would not know."""
-    for memo in (devices.host, signature.signature_of, builds.start, compiler._machine):
-        memo.cache_clear()
-    for known in (plans, builds._warned, cache._warned, compiler._hangs):
-        known.clear()
 
 
 @pytest.fixture(autouse=True)

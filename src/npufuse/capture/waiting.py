@@ -2,13 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from threading import get_ident
 from time import perf_counter
 from typing import Any
 
+from npufuse import forks
 from npufuse.capture.interrupts import HeldInterrupt, let_through
 from npufuse.engine import builds, logs
 from npufuse.engine.builds import Unbuilt, Waiting
-from npufuse.report import Report
+from npufuse.engine.calls import Context
+
+_waiters: dict[int, Context] = {}  # By thread, the context whose kernels it waits for.
+forks.reset_in_child(_waiters.clear)
+
+
+def is_left_to_another(context: Context) -> bool:
+    """Another thread is in the middle of flushing it. Whoever only flushes to be safe need not join that wait."""
+    return bool(_waiters) and any(each is context and thread != get_ident() for thread, each in list(_waiters.items()))
 
 
 def flush_patiently(lock: Any, flush: Callable[[], object], flush_all: Callable[[], object]) -> None:
@@ -30,24 +40,27 @@ def flush_patiently(lock: Any, flush: Callable[[], object], flush_all: Callable[
                 logs.release()
 
 
-def _attempt(flush: Callable[[], object], waiting: Waiting) -> tuple[list[builds.Build], Report | None] | None:
+def _attempt(flush: Callable[[], object], waiting: Waiting) -> tuple[list[builds.Build], Context] | None:
     with HeldInterrupt():
         builds.this_thread.waiting, logs.this_thread.is_awaited = waiting, True
         try:
             flush()
         except Unbuilt as unbuilt:
-            return unbuilt.builds, unbuilt.report
+            return unbuilt.builds, unbuilt.context
         finally:
             builds.this_thread.waiting, logs.this_thread.is_awaited = Waiting.HERE, False
     return None
 
 
-def _wait(lock: Any, late: list[builds.Build], report: Report | None) -> None:
+def _wait(lock: Any, late: list[builds.Build], context: Context) -> None:
     start = perf_counter()
-    with _released(lock), let_through():
-        builds.finish(late)
-    if report is not None:
-        report.compile_seconds += perf_counter() - start
+    try:
+        _waiters[get_ident()] = context
+        with _released(lock), let_through():
+            builds.finish(late)
+    finally:
+        _waiters.pop(get_ident(), None)
+        context.report.compile_seconds += perf_counter() - start
 
 
 @contextmanager

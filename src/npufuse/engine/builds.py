@@ -4,9 +4,11 @@ import logging
 import os
 import threading
 from collections.abc import Collection
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from enum import Enum, auto
 from functools import cache, lru_cache
+from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Any
 
@@ -15,7 +17,6 @@ from npufuse.backends.base import Backend, BuildError, Program
 from npufuse.engine import logs
 from npufuse.engine.logs import logger
 from npufuse.ir.kernel import Kernel
-from npufuse.report import Report
 
 MAX_PROGRAMS = 2048
 PATIENCE_SECONDS = 5.0  # Once a process has waited this long for compilers in all, it says so.
@@ -34,7 +35,7 @@ class Unbuilt(Exception):
 
     def __init__(self, builds: list["Build"]) -> None:
         self.builds = builds
-        self.report: Report | None = None  # The one to charge the wait to.
+        self.context: Any = None  # That of the calls which need them.
 
 
 class _ThisThread(threading.local):
@@ -47,7 +48,8 @@ this_thread = _ThisThread()
 
 class Build:
     def __init__(self, backend: Backend, kernel: Kernel) -> None:
-        self._is_counted = False
+        self._is_counted = self.has_ended = False
+        self._waiters: list[SimpleQueue[None]] = []
         self.future: Future[Program]
         try:
             self.future = _workers().submit(backend.build, kernel)
@@ -57,6 +59,20 @@ class Build:
                 self.future.set_result(backend.build(kernel))
             except BuildError as error:
                 self.future.set_exception(error)
+        self.future.add_done_callback(self._wake)
+
+    def _wake(self, _: object) -> None:
+        self.has_ended = True
+        while self._waiters:
+            self._waiters.pop().put(None)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether it has ended. The future's own wait takes a `Condition`, which counts as handing tensors over."""
+        self._waiters.append(woken := SimpleQueue())
+        if not self.has_ended:
+            with suppress(Empty):
+                woken.get(timeout=seconds)
+        return self.has_ended
 
     def count_compile(self) -> int:
         """1 the first time that it is asked after a compiler has built the kernel."""
@@ -90,12 +106,12 @@ class _Progress:
         self.seconds = 0.0
         self.is_announced = False
 
-    def wait(self, futures: list[Future[Program]]) -> None:
+    def wait(self, build: Build) -> None:
         start = perf_counter()
-        if not self.is_announced and wait(futures, max(PATIENCE_SECONDS - self.seconds, 0)).not_done:
+        if not (build.wait(max(PATIENCE_SECONDS - self.seconds, 0)) or self.is_announced):
             self.is_announced = True
             logger.warning("npufuse is compiling kernels for this program. They are cached on disk for later runs.")
-        wait(futures)
+        build.wait()
         self.seconds += perf_counter() - start
 
 
@@ -104,11 +120,12 @@ _progress = _Progress()
 
 def finish(builds: Collection[Build]) -> None:
     """Waits until the builds have ended, as far as `this_thread.waiting` allows."""
-    late = [build for build in builds if not build.future.done()]
+    late = [build for build in builds if not build.has_ended]
     if late and this_thread.waiting is Waiting.IN_CALLER:
         raise Unbuilt(late)
-    if late and this_thread.waiting is Waiting.HERE:
-        _progress.wait([build.future for build in late])
+    if this_thread.waiting is Waiting.HERE:
+        for build in late:
+            _progress.wait(build)
     logs.release()
 
 
