@@ -16,6 +16,11 @@ _waiters: dict[int, Context] = {}  # By thread, the context whose kernels it wai
 forks.reset_in_child(_waiters.clear)
 
 
+def is_flushing() -> bool:
+    """Whether this thread is in a flush, and not in one of its waits."""
+    return builds.this_thread.waiting is not Waiting.HERE
+
+
 def is_left_to_another(context: Context) -> bool:
     """Another thread is in the middle of flushing it. Whoever only flushes to be safe need not join that wait."""
     return bool(_waiters) and any(each is context and thread != get_ident() for thread, each in list(_waiters.items()))

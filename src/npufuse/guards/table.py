@@ -16,7 +16,7 @@ import torch
 from npufuse import forks
 from npufuse import torch_private as private
 from npufuse.backends.devices import ACCELERATORS
-from npufuse.capture import foreign
+from npufuse.capture import foreign, waiting
 from npufuse.capture.mode import this_thread
 from npufuse.capture.queue import queue
 from npufuse.engine import builds
@@ -122,10 +122,9 @@ def _hands_over(original: Function) -> Function:
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         mode = this_thread.mode
-        if mode.has_dispatched:
-            with queue.lock:
-                queue.flush_all(Flush.THREAD)
-                mode.has_dispatched = bool(queue.calls)  # A flush in progress waits on conditions too.
+        if mode.has_dispatched and not waiting.is_flushing():  # A flush hands its builds to workers.
+            queue.flush_all(Flush.THREAD)
+            mode.has_dispatched = False
         return original(*args, **kwargs)
 
     return guarded
