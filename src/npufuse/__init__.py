@@ -7,7 +7,7 @@ from npufuse import formula
 from npufuse.version import __version__
 
 if TYPE_CHECKING:
-    from npufuse.api import flush, fusion
+    from npufuse.api import eager, flush, fusion
     from npufuse.api.extension import pointwise
     from npufuse.comparison import Comparison, compare
     from npufuse.engine.verify import VerificationError
@@ -16,12 +16,13 @@ if TYPE_CHECKING:
     from npufuse.report import Report
 
 __all__ = [
-    "Comparison", "Flush", "Refusal", "Report", "VerificationError", "__version__", "compare", "flush", "formula",
-    "fusion", "mul_add", "pointwise", "swiglu",
+    "Comparison", "Flush", "Refusal", "Report", "VerificationError", "__version__", "compare", "eager", "flush",
+    "formula", "fusion", "mul_add", "pointwise", "swiglu",
 ]  # fmt: skip
 
 # Pytest loads this package in every run, and `doctor` must work where torch cannot be imported, so names load on use.
 _HOMES = {
+    "eager": "api",
     "flush": "api",
     "fusion": "api",
     "compare": "comparison",

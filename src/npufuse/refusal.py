@@ -45,6 +45,7 @@ class Flush(StrEnum):
     SETTING = "a global setting changed (precision, denormals)"
     STREAM = "the NPU's stream or device changed, or was waited for"
     INDICES = "a small int64 result, which PyTorch may read directly"
+    ASIDE = "a part of the program that runs with no mode began, or one that fuses ended"
     QUEUE_FULL = "the queue reached its limit of calls"
     MEMORY = "the queue was keeping too much freed memory alive"
 
@@ -54,8 +55,7 @@ class Flush(StrEnum):
 class Aside(StrEnum):
     """Why a part of the program ran with no mode on."""
 
-    SMALL_OPS = "its ops are too small to repay capturing them"
-    NOTHING_TO_FUSE = "too little of its work can be fused to repay capturing it"
+    SMALL_OPS = "its ops are too small, or too few of them fuse, to repay capturing them"
     REQUESTED = "npufuse.eager() was used"
 
     __hash__ = str.__hash__

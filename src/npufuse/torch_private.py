@@ -57,6 +57,23 @@ NUMERIC_SETTINGS = [
     ("torch._C:", "_set_onednn_allow_tf32 _set_cpu_allow_fp16_reduced_precision_reduction"),
 ]
 
+# A module's call goes to this attribute if it is not None. Dynamo traces modules faster while `_call_impl` is its own.
+MODULE_CALL_OVERRIDE = torch.nn.Module, "_compiled_call_impl"
+BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"  # Both `backward` and `grad` call it.
+
+
+def plain_call_of(module: torch.nn.Module) -> Callable[..., Any]:
+    """What calling the module calls when it has no override: its hooks and its `forward`."""
+    return module._call_impl
+
+
+def has_submodules(module: torch.nn.Module) -> bool:
+    return bool(module._modules)
+
+
+def has_parameters(module: torch.nn.Module) -> bool:
+    return bool(module._parameters)
+
 
 class Parameter(NamedTuple):
     """One argument in an op's schema."""
@@ -208,10 +225,17 @@ class LightMode(DispatchMode):
         return True
 
 
-def remove_mode(mode: LightMode) -> None:
-    """Takes it off this thread's stack wherever it is. `__exit__` would pop the top one, and set global flags."""
-    if mode_count() and (top := pop_mode(None)) is not mode:
-        _put_back([top, *[each for each in _take_modes() if each is not mode]])
+def remove_mode(mode: LightMode) -> bool:
+    """Takes it off this thread's stack wherever it is, and says if it was there. `__exit__` would pop the top one."""
+    modes = _take_modes()
+    _put_back([each for each in modes if each is not mode])
+    return mode in modes
+
+
+def insert_mode(mode: LightMode, depth: int) -> None:
+    """Puts it on this thread's stack above `depth` others, so that later ones still find themselves on top."""
+    later = [pop_mode(None) for _ in range(mode_count() - depth)]
+    _put_back([*later, mode])
 
 
 @contextmanager
@@ -235,13 +259,18 @@ def _put_back(modes: list[Any]) -> None:
         push_mode(mode)
 
 
-def hide_from_dynamo(*functions: Any, with_callees: bool = True) -> None:
-    """Dynamo then does not compile these functions."""
+def skip_frames(function: Any, with_callees: bool) -> None:
+    """Dynamo then starts no graph in this function, though it still traces through it from a caller."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     strategy = frames._FrameExecStrategy(skip, skip if with_callees else frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def hide_from_dynamo(*functions: Any, with_callees: bool = True) -> None:
+    """Dynamo then does not compile these functions."""
     for function in functions:
-        frames.set_code_exec_strategy(function.__code__, strategy)
+        skip_frames(function, with_callees)
         function._torchdynamo_disable = True  # Nor does it trace through them from a caller.
 
 

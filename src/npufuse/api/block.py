@@ -1,13 +1,16 @@
-"""`fusion` and `flush`."""
+"""`fusion`, `eager` and `flush`."""
 
 import inspect
+import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from npufuse.api import scope
+from npufuse.api.boundaries import call_site
 from npufuse.api.decorator import decorate
 from npufuse.capture.block import Block, open_blocks
+from npufuse.capture.parts import Part
 from npufuse.capture.queue import queue
 from npufuse.choices import environment_switch
 from npufuse.lower.options import Options, parse
@@ -36,9 +39,13 @@ class Fusion:
         self._blocks: list[Block] = []
 
     def __enter__(self) -> Report:
+        return self.enter(scope.with_statements, (self._options, call_site(sys._getframe(1))))
+
+    def enter(self, home: Part, key: Hashable) -> Report:
+        """Opens the block. Whether fusing pays in it is remembered in `home`, under `key`."""
         if environment_switch("NPUFUSE_DISABLE") or not self._options.enabled:
             return Report()
-        block = scope.enter(self._options)
+        block = scope.enter(self._options, home, key)
         self._blocks.append(block)
         return block.report
 
@@ -52,6 +59,15 @@ class Fusion:
 
     def __call__(self, function: Callable[Parameters, Result]) -> Fused[Parameters, Result]:
         return decorate(function, self)
+
+
+class _Eager(Fusion):
+    def enter(self, home: Part, key: Hashable) -> Report:
+        if not open_blocks.stack:
+            return Report()
+        block = scope.enter_eager(open_blocks.stack[-1].options)
+        self._blocks.append(block)
+        return block.report
 
 
 @overload
@@ -79,10 +95,29 @@ def _document(function: Any) -> None:
     function.__signature__ = inspect.Signature([inspect.signature(function).parameters["function"], *keywords])
 
 
+@overload
+def eager(function: Callable[Parameters, Result], /) -> Fused[Parameters, Result]: ...
+
+
+@overload
+def eager() -> Fusion: ...
+
+
+def eager(function: Any = None, /) -> Any:
+    """Runs a `with` block, or each call of a decorated function, with no mode on. Pending results are computed first.
+
+    Outside a fusion block it does nothing, and a fusion block within it fuses again.
+    """
+    if function is not None and not callable(function):
+        raise TypeError(f"eager() takes a function to decorate or nothing, not {function!r}")
+    block = _Eager(parse({}))
+    return block if function is None else block(function)
+
+
 def flush() -> None:
     """Computes every pending result, for native code that reads tensors unseen. Outside a block it does nothing."""
     queue.flush_all(Flush.REQUESTED)
 
 
 _document(fusion)
-hide_from_dynamo(fusion, flush, Fusion.__enter__, Fusion.__exit__)
+hide_from_dynamo(fusion, eager, flush, Fusion.__enter__, Fusion.enter, _Eager.enter, Fusion.__exit__)

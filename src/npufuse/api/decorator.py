@@ -5,32 +5,41 @@ import inspect
 import sys
 import threading
 import types
-from collections.abc import AsyncGenerator, Callable, Generator
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Generator, Hashable
+from typing import Any, Protocol
 
+from npufuse.api.boundaries import size_class
+from npufuse.capture.parts import Part
 from npufuse.report import Report
 from npufuse.torch_private import hide_from_dynamo
 
 
+class Reentrant(Protocol):
+    def enter(self, home: Part, key: Hashable) -> Report: ...
+
+    def __exit__(self, *error: object) -> None: ...
+
+
 class _Runner:
-    def __init__(self, block: AbstractContextManager[Report]) -> None:
+    def __init__(self, block: Reentrant) -> None:
         self.block, self.total = block, Report()
+        self._home = Part("the function")  # Its children are the function's calls, by the size of their arguments.
         self._threads: set[int] = set()  # Those that are in a call.
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        thread, report = threading.get_ident(), None
-        if thread in self._threads:  # The outer call's report will include this one's.
-            with self.block:
-                return function(*args, **kwargs)
+        thread = threading.get_ident()
+        is_outermost = thread not in self._threads  # An outer call's report includes those of the inner ones.
+        report = self.block.enter(self._home, size_class((*args, *kwargs.values())))
         try:
             self._threads.add(thread)
-            with self.block as report:
-                return function(*args, **kwargs)
+            return function(*args, **kwargs)
         finally:
-            self._threads.discard(thread)
-            if report is not None:
-                self.total.add(report)
+            try:
+                self.block.__exit__()
+            finally:
+                if is_outermost:
+                    self._threads.discard(thread)
+                    self.total.add(report)
 
     @types.coroutine
     def drive(self, steps: Any) -> Generator[Any, Any, Any]:
@@ -50,7 +59,7 @@ class _Runner:
 hide_from_dynamo(_Runner.call, with_callees=False)
 
 
-def decorate(function: Callable[..., Any], block: AbstractContextManager[Report]) -> Any:
+def decorate(function: Callable[..., Any], block: Reentrant) -> Any:
     """The result is of the same kind as `function`, since frameworks ask `inspect` how to call it."""
     if isinstance(function, types.MethodType):  # `deepcopy` and LR schedulers bind a method's function anew.
         return types.MethodType(decorate(function.__func__, block), function.__self__)

@@ -1,30 +1,59 @@
-"""Opens and closes blocks. The outermost one of a thread turns the mode on, and that of the process the guards."""
+"""Opens and closes blocks, with as much of the mode, the guards and the hooks as each one needs."""
 
-import os
+from collections.abc import Hashable
+from functools import cache
+from time import perf_counter
+from timeit import repeat
 
-from npufuse import guards
+from npufuse import forks, guards
 from npufuse import torch_private as private
+from npufuse.api.boundaries import hooks
+from npufuse.capture import parts
 from npufuse.capture.block import Block
 from npufuse.capture.interrupts import HeldInterrupt
 from npufuse.capture.mode import this_thread
+from npufuse.capture.parts import Part
 from npufuse.capture.queue import queue
 from npufuse.lower.options import Options
-from npufuse.refusal import Flush
+from npufuse.refusal import Aside, Flush
+
+with_statements = Part("the program")  # Its children are the `with` blocks, by where they stand.
 
 
-def enter(options: Options) -> Block:
-    mode = this_thread.mode
-    block = Block(options, mode)
+def enter(options: Options, home: Part, key: Hashable) -> Block:
+    """Opens a block. What has been learnt of it is kept in `home`, under `key`."""
+    if options.fuses_all:
+        return _open(Block(options, this_thread.mode, None, True), needs_guards=True, needs_hooks=False)
+    root = home.children.get(key) or home.child(key, "the whole block", parts.GUARDS)
+    block = Block(options, this_thread.mode, root, root.begin())
+    if not root.is_idle:
+        return _open(block, needs_guards=True, needs_hooks=True)
+    block.part = root if root.is_glanced_at else None
+    return _open(block, needs_guards=False, needs_hooks=block.part is not None)
+
+
+def enter_eager(options: Options) -> Block:
+    """Opens a block in which the mode is off."""
+    return _open(Block(options, this_thread.mode, None, False), needs_guards=False, needs_hooks=False)
+
+
+def _open(block: Block, needs_guards: bool, needs_hooks: bool) -> Block:
+    mode = block.mode
+    if not (needs_guards or needs_hooks or mode.blocks):  # There is nothing to change, so nothing to leave half done.
+        mode.blocks.append(block)
+        return block
     try:
+        if mode.blocks:
+            queue.flush_all(Flush.BLOCK)
         with HeldInterrupt():
-            if mode.blocks:
-                queue.flush_all(Flush.BLOCK)
-            else:
-                guards.install()
-                private.remove_mode(mode)  # It is still there if another thread ended this one's last block.
-                private.push_mode(mode)
             mode.blocks.append(block)
-            mode.block = block
+            if needs_guards:
+                guards.install()
+                block.has_guards = True
+            if needs_hooks:
+                hooks.install()
+                block.has_hooks = True
+            mode.follow_blocks()
     except BaseException:
         leave(block)
         raise
@@ -33,32 +62,56 @@ def enter(options: Options) -> Block:
 
 def leave(block: Block) -> None:
     """Blocks of interleaved tasks may end in any order, and that of a generator on another thread."""
-    with HeldInterrupt():
-        mode = block.mode
-        blocks = mode.blocks
-        if block not in blocks:  # It never opened, or a fork has closed it.
-            return
-        position = blocks.index(block)
-        del blocks[position]
-        mode.block = blocks[-1] if blocks else None
-        try:
-            queue.flush_all(Flush.BLOCK)
-        finally:
-            if position:
-                blocks[position - 1].report.add(block.report)
-            if not blocks:
-                mode.has_dispatched = False
-                private.remove_mode(mode)
+    blocks = block.mode.blocks
+    if block not in blocks:  # It never opened, or a fork has closed it.
+        return
+    if not (block.has_guards or block.has_hooks or len(blocks) > 1):
+        blocks.clear()
+        block.mode.follow_blocks()
+        _finish_report(block)
+        return
+    try:
+        queue.flush_all(Flush.BLOCK)
+    finally:
+        with HeldInterrupt():
+            position = blocks.index(block)
+            del blocks[position]
+            block.mode.follow_blocks()
+            if block.has_hooks:
+                hooks.uninstall()
+            if block.has_guards:
                 guards.uninstall()
+            block.enter_part(None)
+            _finish_report(block)
+            if position:
+                blocks[position - 1].report.include(block.report)
 
 
+def _finish_report(block: Block) -> None:
+    report, root = block.report, block.root
+    report.seconds = perf_counter() - block.start
+    if block.has_guards:
+        seconds = parts.GUARDS + block.ops * parts.SEEN_OP + block.captured * parts.CAPTURED_CALL
+        report.capture_seconds += seconds * _slowness()
+        if root and not block.is_on:
+            report.charge(("the block, outside its parts", Aside.SMALL_OPS, None), 0.0)
+    elif root:
+        report.charge((root.name, Aside.SMALL_OPS, None), report.seconds)
+    else:
+        report.charge(("npufuse.eager()", Aside.REQUESTED, None), report.seconds)
+
+
+@cache
+def _slowness() -> float:
+    """How much slower Python is here than where the constants of `parts` hold. It scales the report, and no choice."""
+    return min(repeat(lambda: [{number: (number,)} for number in range(200)], number=1, repeat=8)) / 1.1e-5
+
+
+@forks.reset_in_child
 def _close_in_child() -> None:
     """A forked worker inherits its parent's open blocks, but never reaches their ends."""
-    mode = this_thread.mode
-    mode.blocks.clear()
-    mode.block = None
-    private.remove_mode(mode)
+    this_thread.mode.blocks.clear()
+    this_thread.mode.follow_blocks()
 
 
-os.register_at_fork(after_in_child=_close_in_child)
-private.hide_from_dynamo(enter, leave)
+private.hide_from_dynamo(enter, enter_eager, leave)

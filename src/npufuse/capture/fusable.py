@@ -82,7 +82,10 @@ class Fusable(Eager):
             raise Refused(_TOO_SMALL)
         context = block.contexts.get(signature.device) or _context(block, signature, tensors, numbers)
         call = Call(signature, numbers, context, weight, user_line() if block.tracks_lines else None)
+        call.part = block.part
         results: list[Any] = queue.record(call, tensors)
+        block.captured += 1
+        block.mode.has_dispatched = True
         if signature.target is not None:
             return tensors[signature.target]
         if not signature.returns_tuple:

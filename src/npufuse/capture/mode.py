@@ -1,4 +1,4 @@
-"""The dispatch mode. Each thread has one, which is on while the thread has an open block, whatever the nesting."""
+"""The dispatch mode. Each thread has one, which is on while the innermost open block of the thread wants it."""
 
 import threading
 from collections.abc import Callable
@@ -23,22 +23,38 @@ class FusionMode(private.LightMode):
     def __init__(self, blocks: list[Block]) -> None:
         super().__init__()
         self.blocks = blocks
-        self.block: Block | None = None  # The innermost open one.
-        self.has_dispatched = False  # Since its thread last handed work to another.
+        self.block: Block | None = None  # The innermost open one, if that has the mode on.
+        self.has_dispatched = False  # Whether it has put off a call since its thread last handed work to another.
+        self._is_off = True  # False also while torch has it off the stack, as it does within the handler.
+        self._depth: int | None = None  # How many modes were entered before the outermost block.
+
+    def follow_blocks(self) -> None:
+        """Turns the mode on or off, as the innermost block wants it. Nothing may be pending when it goes off."""
+        block = self.block = self.blocks[-1] if self.blocks and self.blocks[-1].is_on else None
+        if self is not this_thread.mode:  # Its own thread's stack is out of reach, and catches up at the next change.
+            return
+        if block is None and not self._is_off:
+            self._is_off = private.remove_mode(self) or not self.blocks
+        if not self.blocks:
+            self.has_dispatched, self._depth = False, None
+        elif self._is_off:
+            self._depth = mode_count() if self._depth is None else self._depth
+            if block:
+                private.insert_mode(self, self._depth)
+                self._is_off = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         run, block = _routes.get(id(func)), self.block
         try:
             if block is None:
                 return func(*args, **(kwargs or {}))
+            block.ops += 1
             if run is None or mode_count():
                 return _dispatch_slowly(block, func, args, kwargs or {})
             return run(block, args, kwargs or {})
         except RuntimeError:
             if not (rewrapped := private.with_numbers_as_tensors(func, args)):
                 raise
-        finally:
-            self.has_dispatched = True
         return self.__torch_dispatch__(func, types, rewrapped, kwargs)
 
 

@@ -10,7 +10,7 @@ from weakref import ref
 
 import torch
 
-from npufuse.capture import foreign
+from npufuse.capture import foreign, parts
 from npufuse.capture.interrupts import HeldInterrupt
 from npufuse.engine import builds
 from npufuse.engine.calls import Buffer, Call, Context
@@ -111,6 +111,8 @@ class Queue:
         call.order = next(self._orders)
         self._nodes += signature.node_count
         self.calls[call] = None
+        if call.part:
+            call.part.pending_seconds += signature.traffic_seconds
         for buffer in buffers:
             buffer.calls[call] = None
         return results
@@ -202,7 +204,7 @@ class Queue:
 
     def _run_each(self, batches: list[list[Call]], reason: Flush) -> None:
         """One context's failure does not leave another's results unfilled."""
-        calls = batches.pop()
+        calls, saved_seconds = batches.pop(), 0.0
         try:
             if len(calls) == len(self.calls):
                 self.calls.clear()
@@ -215,8 +217,10 @@ class Queue:
                     self._nodes -= call.signature.node_count
                     for buffer in call.buffers:
                         buffer.calls.pop(call, None)
-            run_calls(calls, reason)
+            saved_seconds = run_calls(calls, reason)
         finally:
+            if not calls[0].context.options.fuses_all:
+                parts.credit(calls, saved_seconds)
             if self.calls:
                 for call in calls:
                     self._drop_unused(call.buffers)

@@ -1,7 +1,7 @@
 """The records that the queue keeps. They hold storages and layouts, never tensors."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Protocol
 from weakref import ref
 
 import torch
@@ -38,8 +38,16 @@ class Buffer:
         self.calls: dict[Call, None] = {}
 
 
+class Account(Protocol):
+    """Where the time that a call saves and costs is added up."""
+
+    pending_seconds: float
+    balance: float
+    traffic_seconds: float
+
+
 class Call:
-    __slots__ = ("buffers", "context", "line", "numbers", "offsets", "order", "signature", "weight")
+    __slots__ = ("buffers", "context", "line", "numbers", "offsets", "order", "part", "signature", "weight")
 
     def __init__(
         self, signature: Signature, numbers: list[Any], context: Context, weight: int, line: str | None
@@ -49,3 +57,4 @@ class Call:
         self.buffers: list[Buffer] = []  # One for each of the signature's views.
         self.offsets: tuple[tuple[int, int], ...] = ()  # Each view that is not at its buffer's base, and by how much.
         self.order = 0
+        self.part: Account | None = None  # That of the part of the program that made the call, if parts are judged.

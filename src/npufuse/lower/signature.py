@@ -99,6 +99,7 @@ class Signature:
         self._find_memory([] if form.target else [result.view for result in results if result is not None], options)
         self.rivals = self._find_rivals(members)
 
+        self.traffic_seconds = self.traffic * backend.costs.byte
         self.node_count = len(trace.nodes)
         numel = max([*(prod(node.store.shape) for node in trace.nodes), *(each.view.numel for each in self.outputs)])
         self.is_small = numel < (backend.min_numel if options.min_numel is None else options.min_numel)

@@ -1,0 +1,266 @@
+"""Tells where the parts of a program begin and end, and switches the mode there.
+
+The hooks stand in torch's own functions while a block needs them. Each wraps a whole call, so the mode changes in step
+with scopes such as `inference_mode`, which put back the dispatcher's state as they found it.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from time import perf_counter
+from types import FrameType
+from typing import Any
+from weakref import ref
+
+import torch
+from torch.autograd.profiler import record_function
+
+from npufuse import forks
+from npufuse import torch_private as private
+from npufuse.capture.block import Block
+from npufuse.capture.mode import this_thread
+from npufuse.capture.parts import CUT, Part
+from npufuse.capture.queue import queue
+from npufuse.lower.key import PLAIN
+from npufuse.refusal import Aside, Flush
+
+# The profiler's ranges that are parts, by how their names begin.
+_OPTIMIZER_STEP, _DATA_LOADING = "Optimizer.step#", "enumerate(DataLoader)#"
+
+
+def size_class(args: Iterable[Any], depth: int = 2) -> int:
+    """Grows by one when the largest tensor among `args` doubles. Each class of sizes is a part of its own."""
+    largest = 0
+    for arg in args:
+        kind = type(arg)
+        if kind in PLAIN:
+            size = arg.numel().bit_length()
+        elif depth and kind is dict:
+            size = size_class(arg.values(), depth - 1)
+        elif depth and (kind is tuple or kind is list):
+            size = size_class(arg[:8], depth - 1)
+        else:
+            continue
+        if size > largest:
+            largest = size
+    return largest
+
+
+def call_site(frame: FrameType) -> Hashable:
+    """Where a frame is, and where it was called from, since the frame may be that of a helper."""
+    caller = frame.f_back or frame
+    return id(frame.f_code), frame.f_lasti, id(caller.f_code), caller.f_lasti
+
+
+class Visit:
+    """One call of a part. It keeps the state that the block returns to."""
+
+    __slots__ = ("block", "outer", "part", "start", "was_on")
+
+    def __init__(self, block: Block, part: Part | None, is_on: bool) -> None:
+        self.block, self.part, self.outer, self.was_on = block, part, block.part, block.is_on
+        self._switch(None if part is None or part.is_idle else part, is_on)
+        self.start = perf_counter()
+
+    def end(self) -> None:
+        block, part = self.block, self.part
+        if part and not block.is_on:
+            # The time of a part with busy children is in the report under theirs.
+            name, seconds = (
+                (f"{part.name}, outside its parts", 0.0) if block.part else (part.name, perf_counter() - self.start)
+            )
+            block.report.charge((name, Aside.SMALL_OPS, None), seconds)
+        self._switch(self.outer, self.was_on)
+
+    def _switch(self, part: Part | None, is_on: bool) -> None:
+        block = self.block
+        block.enter_part(part)
+        if is_on != block.is_on:
+            try:
+                if not is_on:
+                    queue.flush_all(Flush.ASIDE)
+            finally:
+                block.is_on = is_on
+                block.mode.follow_blocks()
+
+
+def _watching_block() -> Block | None:
+    """This thread's innermost block, if it tells parts apart just now."""
+    blocks = this_thread.mode.blocks
+    if not blocks or (block := blocks[-1]).part is None:
+        return None
+    # The count is off within an op's own kernel, under another mode, and in code that runs with the mode lifted.
+    return block if private.mode_count() == block.is_on and not torch.jit.is_tracing() else None
+
+
+def _find(block: Block, key: Hashable, name: str, owner: object = None) -> Part:
+    outer = block.part
+    assert outer is not None
+    part = outer.children.get(key)
+    if part is None or (owner is not None and part.owner() is not owner):
+        part = outer.child(key, name)
+        part.owner = None if owner is None else ref(owner)
+        if not block.has_guards:  # Nothing can fuse in this call of an idle block, so its next one is a trial.
+            outer.wait = 0
+    return part
+
+
+def _visit(block: Block, part: Part) -> Visit | None:
+    """None if the part's ops are to count as those of the part around it."""
+    if not block.has_guards:
+        return Visit(block, None, False)
+    if part.wait and queue.calls and block.is_on and part.advantage > -CUT:
+        return None
+    part.visits += block.is_on
+    return Visit(block, part, part.begin())
+
+
+def _visit_module(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Visit | None:
+    block = _watching_block()
+    if block is None:
+        return None
+    is_outermost, has_children = block.part is block.root, private.has_submodules(module)
+    if not (is_outermost or has_children):
+        return None
+    # A module with no state, such as a loss, is often made anew for each call.
+    owner = module if has_children or private.has_parameters(module) else None
+    kind, needs_grad = type(module), torch.is_grad_enabled()
+    key = id(kind), id(owner), needs_grad, size_class((*args, *kwargs.values()))
+    part = _find(block, key, f"{kind.__name__}.forward", owner)
+    if is_outermost and needs_grad:
+        block.forward_parts.add(part)
+    return _visit(block, part)
+
+
+def _visit_backward(caller: FrameType) -> Visit | None:
+    """A loss says nothing of sizes, so a backward pass is known by the forward passes before it."""
+    block = _watching_block()
+    if block is None:
+        return None
+    key = call_site(caller), frozenset(block.forward_parts)
+    block.forward_parts.clear()
+    return _visit(block, _find(block, key, "backward"))
+
+
+def _visit_range(name: str, caller: FrameType) -> Visit | None:
+    block = _watching_block()
+    if block is None:
+        return None
+    if name.startswith(_DATA_LOADING):
+        return _visit(block, _find(block, name, "DataLoader"))
+    optimizer = caller.f_locals.get("self")  # The range does not say whose step it is.
+    return _visit(block, _find(block, id(optimizer), name.removeprefix(_OPTIMIZER_STEP), optimizer))
+
+
+def _hook_module_call(_: None) -> Callable[..., Any]:
+    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        visit = None if torch.compiler.is_compiling() else _visit_module(module, args, kwargs)
+        if visit is None:
+            return private.plain_call_of(module)(*args, **kwargs)
+        try:
+            return private.plain_call_of(module)(*args, **kwargs)
+        finally:
+            visit.end()
+
+    return call
+
+
+def _hook_backward(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1)
+        visit = _visit_backward(caller.f_back or caller)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            if visit:
+                visit.end()
+
+    return run_backward
+
+
+_open_ranges: dict[record_function, Visit] = {}
+
+
+def _hook_range_entry(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def enter(span: record_function) -> Any:
+        result = original(span)
+        is_part = span.name.startswith((_OPTIMIZER_STEP, _DATA_LOADING))
+        if is_part and (visit := _visit_range(span.name, sys._getframe(1))):
+            _open_ranges[span] = visit
+        return result
+
+    return enter
+
+
+def _hook_range_exit(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def leave(span: record_function, *error: Any) -> Any:
+        try:
+            if visit := _open_ranges.pop(span, None):
+                visit.end()
+        finally:
+            original(span, *error)
+
+    return leave
+
+
+class _Hook:
+    """Unlike a guard, a hook is a plain function: Dynamo traces through some, and must not see a stand-in."""
+
+    def __init__(self, owner: Any, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
+        self.owner, self.name, self.make = owner, name, make
+        self._adopt()
+
+    def _adopt(self) -> None:
+        self.original = vars(self.owner)[self.name]
+        self.function = self.make(self.original)
+        private.skip_frames(self.function, with_callees=False)
+
+    def apply(self) -> None:
+        found = vars(self.owner)[self.name]
+        if found is not self.original and found is not self.function:  # Someone else has replaced it for good.
+            self._adopt()
+        setattr(self.owner, self.name, self.function)
+
+    def revert(self) -> None:
+        if vars(self.owner)[self.name] is self.function:
+            setattr(self.owner, self.name, self.original)
+
+
+class _Hooks:
+    """They are in place while any thread has a block that needs them."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = forks.unlocked_in_child(threading.RLock()), 0
+        self._hooks = [
+            _Hook(*private.MODULE_CALL_OVERRIDE, _hook_module_call),
+            _Hook(*private.BACKWARD_ENTRY, _hook_backward),
+            _Hook(record_function, "__enter__", _hook_range_entry),
+            _Hook(record_function, "__exit__", _hook_range_exit),
+        ]
+
+    def install(self) -> None:
+        with self._lock:
+            if not self._users:
+                for hook in self._hooks:
+                    hook.apply()
+            self._users += 1
+
+    def uninstall(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for hook in self._hooks:
+                    hook.revert()
+
+    def reset(self) -> None:
+        self._users = 1
+        self.uninstall()
+
+
+hooks = _Hooks()
+forks.reset_in_child(hooks.reset)
+private.hide_from_dynamo(_visit_module, _visit_backward, _visit_range, Visit.end, size_class, call_site)

@@ -1,0 +1,211 @@
+"""The mode steps aside where fusing cannot pay, and comes back where it can."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import npufuse
+from npufuse.capture import parts
+from npufuse.refusal import Aside
+from npufuse.torch_private import mode_count
+
+LARGE = 1 << 20
+SETTLED = 2 * parts.CALLS_PER_VERDICT
+
+
+def chain(x):
+    for _ in range(4):
+        x = x * 2 + 1
+    return x
+
+
+class Probe(nn.Module):
+    """Notes at each call whether a mode is on."""
+
+    def __init__(self, inner=chain):
+        super().__init__()
+        self.inner, self.modes = inner, []
+
+    def forward(self, x):
+        self.modes.append(mode_count())
+        return self.inner(x)
+
+
+def small_model():
+    return Probe(nn.Sequential(*[layer for _ in range(8) for layer in (nn.Linear(8, 8), nn.Tanh())]))
+
+
+def test_a_small_function_steps_aside_and_is_tried_again_rarely():
+    probe, x = Probe(), torch.ones(8)
+    step = npufuse.fusion(probe.forward)
+    assert all(torch.equal(step(x), chain(x)) for _ in range(3000))
+    assert probe.modes[0] and not any(probe.modes[SETTLED:50])
+    assert 1 <= sum(probe.modes[50:]) <= 15
+    assert step.report.stepped_aside["the whole block", Aside.SMALL_OPS] == probe.modes.count(0)
+
+
+def test_a_block_that_has_stepped_aside_leaves_torch_as_it_is():
+    x, seen = torch.ones(8), []
+    for _ in range(SETTLED):
+        with npufuse.fusion():
+            chain(x)
+            seen.append((mode_count(), "tolist" in vars(torch.Tensor)))
+    assert seen[0] == (1, True) and seen[-1] == (0, False)
+
+
+def test_a_large_function_fuses_in_every_call():
+    step, x = npufuse.fusion(chain), torch.ones(LARGE)
+    assert all(torch.equal(step(x), chain(x)) for _ in range(10))
+    assert step.report.launches == 10 and not step.report.stepped_aside
+
+
+@pytest.mark.parametrize("options", [{"min_numel": 0}, {"min_numel": 4}, {"verify": True}, {"backend": "ascend-sim"}])
+def test_explicit_options_keep_the_mode_on(options):
+    probe = Probe()
+    step = npufuse.fusion(**options)(probe.forward)
+    for _ in range(10):
+        step(torch.ones(8))
+    assert probe.modes == [1] * 10
+
+
+def test_larger_arguments_fuse_at_once():
+    step = npufuse.fusion(lambda batch: chain(batch["x"]))
+    for size in [8] * 10 + [LARGE, 8, LARGE]:
+        step({"x": torch.ones(size)})
+    assert step.report.launches == 2
+
+
+def test_a_with_block_notices_that_a_modules_inputs_have_grown():
+    probe, launches = Probe(), []
+    for size in [8] * 10 + [LARGE] * (parts.MAX_GLANCE_PERIOD + 4):
+        x = torch.ones(size)
+        with npufuse.fusion() as report:
+            y = probe(x)
+        assert torch.equal(y, chain(x))
+        launches.append(report.launches)
+    assert probe.modes[9] == 0 and launches[-3:] == [1, 1, 1]
+
+
+def train(model, table, optimizer, batch):
+    loss = model(batch).sum() + chain(table).mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item()
+
+
+@pytest.mark.parametrize("form", ["decorated", "with in a loop", "one block"])
+def test_a_small_model_runs_eagerly_beside_a_fused_loss_and_optimizer(form):
+    model, table = small_model(), nn.Parameter(torch.rand(2 * LARGE))
+    ours = model, table, torch.optim.AdamW([*model.parameters(), table]), torch.randn(4, 8)
+    theirs = copy.deepcopy(ours)
+    optimizer_modes = []
+    ours[2].register_step_pre_hook(lambda *_: optimizer_modes.append(mode_count()))
+    if form == "one block":
+        with npufuse.fusion() as report:
+            losses = [train(*ours) for _ in range(10)]
+    elif form == "decorated":
+        step = npufuse.fusion(train)
+        losses, report = [step(*ours) for _ in range(10)], step.report
+    else:
+        losses = []
+        for _ in range(10):
+            with npufuse.fusion() as report:
+                losses.append(train(*ours))
+    assert losses == pytest.approx([train(*theirs) for _ in range(10)], rel=1e-5)
+    torch.testing.assert_close(table, theirs[1])
+    assert not any(model.modes[SETTLED:]) and optimizer_modes == [1] * 10
+    assert report.launches and report.stepped_aside["Probe.forward", Aside.SMALL_OPS]
+
+
+def test_small_backward_passes_optimizers_and_loaders_step_aside_in_one_block():
+    model = small_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with npufuse.fusion() as report:
+        for (batch,) in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(40, 8)), batch_size=4):
+            model(batch).sum().backward()
+            optimizer.step()
+    assert {name for name, _ in report.stepped_aside} == {"Probe.forward", "backward", "SGD.step", "DataLoader"}
+
+
+def test_a_part_that_steps_aside_reads_results_that_were_pending():
+    model, large = small_model(), torch.randn(LARGE)
+    with npufuse.fusion() as report, torch.inference_mode():
+        results = [model(chain(large + shift)[:8]) for shift in range(10)]
+    assert model.modes[-1] == 0 and report.launches >= 10
+    torch.testing.assert_close(results, [model(chain(large + shift)[:8]) for shift in range(10)])
+
+
+def test_the_mode_comes_back_after_an_error_in_a_part():
+    model = small_model()
+    with npufuse.fusion():
+        for _ in range(SETTLED):
+            model(torch.ones(8))
+        with pytest.raises(RuntimeError, match="shapes"):
+            model(torch.ones(9))
+        assert model.modes[-1] == 0 and mode_count() == 1
+    assert mode_count() == 0 and nn.Module._compiled_call_impl is None
+
+
+def test_every_run_takes_the_same_decisions():
+    def run():
+        torch.manual_seed(0)
+        probe = Probe(lambda x: chain(x).exp().sum())
+        step = npufuse.fusion(lambda size: probe(torch.rand(size) * 0.01))
+        return [step(size).item() for size in [64, 1 << 16, 1 << 17] * 8], probe.modes
+
+    assert run() == run()
+
+
+def test_eager_flushes_and_turns_the_mode_off():
+    x = torch.ones(LARGE)
+    with npufuse.fusion() as report:
+        y = chain(x)
+        with npufuse.eager():
+            assert mode_count() == 0 and report.launches == 1
+            z = chain(y)
+            with npufuse.fusion():
+                z = chain(z)
+            assert mode_count() == 0
+        assert mode_count() == 1
+    assert torch.equal(z, chain(chain(chain(x))))
+    assert report.launches == 2 and report.stepped_aside == {("npufuse.eager()", Aside.REQUESTED): 1}
+
+
+@pytest.mark.parametrize("decorate", [npufuse.eager, npufuse.eager()])
+def test_eager_is_a_decorator_and_is_harmless_outside_a_block(decorate):
+    count = decorate(lambda: mode_count())
+    with npufuse.fusion(min_numel=0):
+        assert (count(), mode_count()) == (0, 1)
+    assert count() == 0
+
+
+def test_eager_leaves_a_later_mode_in_its_place():
+    class Other(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    with npufuse.fusion(min_numel=0) as report:
+        with Other(), npufuse.eager():
+            assert mode_count() == 1
+        y = torch.ones(4) + 1
+    assert y.tolist() == [2] * 4 and report.launches == 1 and mode_count() == 0
+
+
+def test_torchs_compilers_see_through_the_hooks():
+    class Layer(nn.Linear):
+        def __call__(self, x):
+            return super().__call__(x)
+
+    def ranged(x):
+        with torch.autograd.profiler.record_function("range"):
+            return x + 1
+
+    model, x = nn.Sequential(Layer(4, 4), nn.ReLU()), torch.randn(2, 4)
+    with npufuse.fusion():
+        compiled = torch.compile(model, backend="eager", fullgraph=True)(x)
+        scripted = torch.jit.script(ranged)(x), torch.jit.script(nn.Sequential(nn.ReLU()))(x)
+    torch.testing.assert_close((compiled, scripted), (model(x), (x + 1, x.relu())))
