@@ -7,6 +7,7 @@ class Refusal(StrEnum):
     UNSUPPORTED_OP = "npufuse has no formula for this op"
     FUSED_OPTIMIZER = "an optimizer with fused=True is one pass in PyTorch already"
     TOO_SMALL = "too small to be worth fusing (min_numel)"
+    ALONE = "it has nothing to fuse with, and PyTorch's kernel is as fast"
     DISABLED = "switched off by disable_ops or only_ops"
     LEVEL = "level=1 fuses only pointwise ops"
     NOT_CONTIGUOUS = "level=1 fuses only contiguous tensors"
@@ -46,6 +47,7 @@ class Flush(StrEnum):
     STREAM = "the NPU's stream or device changed, or was waited for"
     INDICES = "a small int64 result, which PyTorch may read directly"
     ASIDE = "a part of the program that runs with no mode began, or one that fuses ended"
+    INDEX_CHECK = "pending indices had to be checked, so that a bad one raises at the call"
     QUEUE_FULL = "the queue reached its limit of calls"
     MEMORY = "the queue was keeping too much freed memory alive"
 

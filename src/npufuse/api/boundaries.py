@@ -25,6 +25,8 @@ from npufuse.capture.queue import queue
 from npufuse.lower.key import PLAIN
 from npufuse.refusal import Aside, Flush
 
+SITE_DEPTH = 6
+
 # The profiler's ranges that are parts, by how their names begin.
 _OPTIMIZER_STEP, _DATA_LOADING = "Optimizer.step#", "enumerate(DataLoader)#"
 
@@ -47,10 +49,13 @@ def size_class(args: Iterable[Any], depth: int = 2) -> int:
     return largest
 
 
-def call_site(frame: FrameType) -> Hashable:
-    """Where a frame is, and where it was called from, since the frame may be that of a helper."""
-    caller = frame.f_back or frame
-    return id(frame.f_code), frame.f_lasti, id(caller.f_code), caller.f_lasti
+def call_site(frame: FrameType | None) -> Hashable:
+    """Where a frame and its callers are. The frame alone may be that of a helper which serves many programs."""
+    places: list[int] = []
+    while frame and len(places) < 2 * SITE_DEPTH:
+        places += id(frame.f_code), frame.f_lasti
+        frame = frame.f_back
+    return tuple(places)
 
 
 class Visit:
@@ -169,8 +174,7 @@ def _hook_module_call(_: None) -> Callable[..., Any]:
 def _hook_backward(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def run_backward(*args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1)
-        visit = _visit_backward(caller.f_back or caller)
+        visit = _visit_backward(sys._getframe(1))
         try:
             return original(*args, **kwargs)
         finally:

@@ -20,6 +20,9 @@ from npufuse.lower.key import PLAIN, describe
 from npufuse.lower.signature import Operator, Signature, signature_of
 from npufuse.refusal import Flush, Refusal, Refused
 
+MAX_SMALL_PIECES = 8  # Of a concatenation that is captured although they are small.
+MIN_PIECE_NUMEL = 65536
+
 _TOO_SMALL = Refusal.TOO_SMALL
 
 
@@ -28,8 +31,11 @@ class Fusable(Eager):
         super().__init__(operator.op)
         self.operator, self.declaration = operator, operator.form.declaration
         self.size, self.is_foreach = self.declaration.size, operator.members is not None
+        self.joins = private.parameters_of(operator.op)[0].type == "List[Tensor]"  # As `cat` does.
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs, weight: int = 1) -> Any:
+        if self.joins and len(args[0]) > MAX_SMALL_PIECES and self._has_small_pieces(block, args[0]):
+            return self.fall_back(block, args, kwargs, _TOO_SMALL, weight)
         is_small = block.min_numel and self._is_small(args, block.min_numel)
         if is_small and not (queue.buffers and self._meets_pending(args, kwargs)):
             cost = block.bypassed.get(self)
@@ -46,6 +52,13 @@ class Fusable(Eager):
         except Refused as refused:
             reason = refused.reason
         return self.fall_back(block, args, kwargs, reason, weight)
+
+    def _has_small_pieces(self, block: Block, pieces: Sequence[torch.Tensor]) -> bool:
+        """Each piece is a node to plan and to launch, where PyTorch copies a small one in less time than either."""
+        samples = pieces[:: len(pieces) // MAX_SMALL_PIECES]
+        return not block.options.fuses_all and sum([piece.numel() for piece in samples]) < MIN_PIECE_NUMEL * len(
+            samples
+        )
 
     def _first_bypass(self, block: Block, args: tuple, kwargs: Kwargs, weight: int) -> Any:
         result = self.fall_back(block, args, kwargs, _TOO_SMALL, weight)
@@ -80,6 +93,17 @@ class Fusable(Eager):
             raise Refused(signature)
         if signature.is_small and not meets_pending and not (queue.buffers and self._meets_pending(args, kwargs)):
             raise Refused(_TOO_SMALL)
+        if (
+            (sweeps := self.declaration.sweeps)
+            and not block.options.fuses_all
+            and sweeps(*args)
+            and not queue.conflicts(args[:1])
+        ):
+            raise Refused(Refusal.ALONE)
+        if signature.index_checks:
+            queue.settle([tensors[check.tensor] for check in signature.index_checks], (), Flush.INDEX_CHECK)
+            if not signature.indices_hold(tensors, numbers):
+                raise Refused(Refusal.ARGUMENTS)
         context = block.contexts.get(signature.device) or _context(block, signature, tensors, numbers)
         call = Call(signature, numbers, context, weight, user_line() if block.tracks_lines else None)
         call.part = block.part

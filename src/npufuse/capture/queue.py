@@ -175,15 +175,15 @@ class Queue:
                 return None
         return found
 
-    def settle(self, args: Iterable[Any], written: Collection[int], reason: Flush) -> None:
+    def settle(self, args: Iterable[Any], written: Collection[int], reason: Flush, op: str | None = None) -> None:
         """Runs the calls that stand in the way of reading `args` and of writing those at the positions `written`."""
         found = self.conflicts(args, written)
         if found is None:
-            self.flush_all(Flush.OPAQUE if reason is Flush.UNFUSED_OP else reason)
+            self.flush_all(Flush.OPAQUE if reason is Flush.UNFUSED_OP else reason, op)
         elif found:
-            self.flush(found, reason)
+            self.flush(found, reason, op)
 
-    def flush(self, buffers: Iterable[Buffer] | None, reason: Flush) -> None:
+    def flush(self, buffers: Iterable[Buffer] | None, reason: Flush, op: str | None = None) -> None:
         """Runs the calls on these buffers, and every call that written buffers link to them. None means all."""
         with self.lock:
             if self._is_busy:
@@ -194,15 +194,15 @@ class Queue:
                     calls = list(self.calls) if buffers is None else _linked_calls(buffers)
                     contexts = dict.fromkeys([call.context for call in calls])
                     if contexts:
-                        self._run_each([[call for call in calls if call.context is c] for c in contexts], reason)
+                        self._run_each([[call for call in calls if call.context is c] for c in contexts], reason, op)
                 finally:
                     self._is_busy = False
 
-    def flush_all(self, reason: Flush) -> None:
+    def flush_all(self, reason: Flush, op: str | None = None) -> None:
         if self.buffers and not builds.on_worker():
-            self.flush(None, reason)
+            self.flush(None, reason, op)
 
-    def _run_each(self, batches: list[list[Call]], reason: Flush) -> None:
+    def _run_each(self, batches: list[list[Call]], reason: Flush, op: str | None) -> None:
         """One context's failure does not leave another's results unfilled."""
         calls, saved_seconds = batches.pop(), 0.0
         try:
@@ -217,7 +217,7 @@ class Queue:
                     self._nodes -= call.signature.node_count
                     for buffer in call.buffers:
                         buffer.calls.pop(call, None)
-            saved_seconds = run_calls(calls, reason)
+            saved_seconds = run_calls(calls, reason, op)
         finally:
             if not calls[0].context.options.fuses_all:
                 parts.credit(calls, saved_seconds)
@@ -228,7 +228,7 @@ class Queue:
                 self.buffers.clear()
                 self._bytes_until_census = MAX_ORPHANED_BYTES
             if batches:
-                self._run_each(batches, reason)
+                self._run_each(batches, reason, op)
 
     def _before_fork(self) -> None:
         self.lock.acquire()

@@ -11,7 +11,7 @@ from npufuse.backends.devices import device_for
 from npufuse.backends.interpreter import TORCH_DTYPES
 from npufuse.ir.expr import Array, Scalar
 from npufuse.ir.prims import I64
-from npufuse.ir.trace import Trace
+from npufuse.ir.trace import IndexCheck, Trace
 from npufuse.ir.view import View, may_overlap, may_overlap_itself
 from npufuse.lower import foreach, gates, probe, registry
 from npufuse.lower.foreach import Foreach
@@ -40,6 +40,15 @@ class Output(NamedTuple):
     allocate: Callable[[], torch.Tensor]
     nbytes: int
     view: View
+
+
+class Bounds(NamedTuple):
+    """The values that a tensor argument may hold."""
+
+    tensor: int  # Its position among the call's tensors.
+    low: float
+    high: float  # The first that is too large.
+    ignored: Scalar | int | None  # One more value that is allowed.
 
 
 class Operator:
@@ -97,12 +106,32 @@ class Signature:
         self.returns_tuple |= bool(operator.members and not form.target)
         self.absent = [position for position, result in enumerate(results) if result is None]
         self._find_memory([] if form.target else [result.view for result in results if result is not None], options)
+        self.index_checks = [self._locate(check) for check in trace.index_checks]
         self.rivals = self._find_rivals(members)
 
         self.traffic_seconds = self.traffic * backend.costs.byte
         self.node_count = len(trace.nodes)
         numel = max([*(prod(node.store.shape) for node in trace.nodes), *(each.view.numel for each in self.outputs)])
         self.is_small = numel < (backend.min_numel if options.min_numel is None else options.min_numel)
+
+    def indices_hold(self, tensors: list[torch.Tensor], numbers: list[float]) -> bool:
+        """Whether the call's indices are in range. It reads the tensors of `index_checks`, which must be filled."""
+        for position, low, high, ignored in self.index_checks:
+            indices = tensors[position]
+            if not indices.numel():
+                continue
+            least, most = torch.aminmax(indices)
+            if not (low <= least.item() and most.item() < high):
+                if ignored is None:
+                    return False
+                is_ignored = indices == (numbers[ignored.slot] if isinstance(ignored, Scalar) else ignored)
+                if not (is_ignored | (indices >= low) & (indices < high)).all():
+                    return False
+        return True
+
+    def _locate(self, check: IndexCheck) -> Bounds:
+        buffers = [array.view.buffer if isinstance(array, Array) else None for array in self.tensors]
+        return Bounds(buffers.index(check.view.buffer), check.low, check.high, check.ignored)
 
     def check_overlap(self, offsets: dict[int, int], *rivals: int) -> None:
         """Two rivals on one buffer may share elements only if an elementwise call sees both in the same way."""
@@ -165,7 +194,7 @@ class Signature:
         # These are what a call's `buffers` stand for, in order.
         self.views = [use.view for use in self.uses] + [output.view for output in self.outputs if output.nbytes]
         self.stores = [view for view in self.views if view.buffer in written]
-        self.traffic = sum(v.numel * v.dtype.size * ((v.buffer in read) + (v.buffer in written)) for v in self.views)
+        self.traffic = sum(v.traffic * ((v.buffer in read) + (v.buffer in written)) for v in self.views)
         self.holds_indices = any(view.dtype is I64 and is_short(view.shape) for view in fresh) or any(
             use.writes and use.view.dtype is I64 for use in self.uses
         )
