@@ -13,7 +13,8 @@ from npufuse.backends.ascend.codegen.primitives import PRIMITIVES
 from npufuse.backends.ascend.limits import LIMITS
 from npufuse.backends.ascend.simulator.runtime import SimulatedRuntime
 from npufuse.backends.interpreter import TORCH_DTYPES, interpret
-from npufuse.ir.prims import BOOL, F32, I32, PRIMS, REDUCTIONS
+from npufuse.ir.prims import BOOL, F32, I32, I64, REDUCTIONS
+from npufuse.ir.prims import PRIMITIVES as DECLARED
 
 BACKEND = AscendBackend(SimulatedRuntime())
 SAMPLES = 200_000
@@ -21,11 +22,15 @@ APPROXIMATE = ("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "co
 
 _SIZES = (0, 1e-45, 1e-39, 2**-126, 1e-20, 0.3, 0.5, 1 - 2**-24, 1, 1 + 2**-23, 1.5, 2, 2.5, 3, 7, 88, 104, 32768)
 _SIZES += (2**23 + 1, 2**24 - 1, 2**24, 1e30, 3.4028234e38, math.inf)
+_LOW_HALVES = (0, 1, 0xFFFF, 0x7FFFFFFF, 0x80000000, 0x9ABCDEF1, 0xFFFFFFFF)
 SPECIAL = {
     F32: torch.tensor([math.nan] + [sign * float(size) for size in _SIZES for sign in (1, -1)]),
     I32: torch.tensor(
         [0, 1, -1, 2, 65536, 2**24, 2**24 + 1, 0x7F800001, 0x7FC00000, -0x400000, 2**31 - 2, 2**31 - 1, -(2**31)]
     ).int(),
+    I64: torch.tensor(
+        [high << 32 | low for high in (0, 1, -1, 0x12345678, 2**31 - 1, -(2**31)) for low in _LOW_HALVES]
+    ),
     BOOL: torch.tensor([False, True]),
 }
 
@@ -33,7 +38,7 @@ SPECIAL = {
 @cache
 def build(prim, dtype):
     builder = Builder("k")
-    dtypes = [BOOL, dtype, dtype] if prim == "where" else [dtype] * PRIMS[prim][0]
+    dtypes = [BOOL, dtype, dtype] if prim == "where" else [dtype] * DECLARED[prim].arity
     builder.output(builder.op(prim, *(builder.input(each, "1") for each in dtypes)), "1")
     return builder.kernel(), BACKEND.build(builder.kernel())
 
@@ -77,7 +82,7 @@ def test_every_primitive_within_the_limits_has_instructions():
     assert set(PRIMITIVES) == set(LIMITS.prims) - REDUCTIONS
 
 
-@pytest.mark.parametrize("dtype", [F32, I32, BOOL])
+@pytest.mark.parametrize("dtype", [F32, I32, I64, BOOL])
 def test_exact_primitives_on_every_pair_of_special_values(dtype):
     prims = [prim for prim in PRIMITIVES if dtype in LIMITS.prims[prim] and prim not in (*APPROXIMATE, "fmod", "sqrt")]
     x, y = torch.cartesian_prod(SPECIAL[dtype], SPECIAL[dtype]).unbind(1)
@@ -85,7 +90,7 @@ def test_exact_primitives_on_every_pair_of_special_values(dtype):
         builder, chosen = Builder("k"), prims[start : start + LIMITS.max_stores]
         mask, a, b = (builder.input(each, "1") for each in (BOOL, dtype, dtype))
         for prim in chosen:
-            args = {"where": (mask, a, b), "fma": (a, builder.const(0.0), b)}.get(prim, (a, b)[: PRIMS[prim][0]])
+            args = {"where": (mask, a, b), "fma": (a, builder.const(0.0), b)}.get(prim, (a, b)[: DECLARED[prim].arity])
             builder.output(builder.op(prim, *args), "1")
         kernel = builder.kernel()
         actual, expected = launch(kernel, BACKEND.build(kernel), [torch.rand(len(x)) < 0.5, x, y])
@@ -93,7 +98,7 @@ def test_exact_primitives_on_every_pair_of_special_values(dtype):
             assert_same(one, other, zero_signs=prim not in ("max", "min"))
 
 
-@pytest.mark.parametrize("dtype", [F32, I32])
+@pytest.mark.parametrize("dtype", [F32, I32, I64])
 @pytest.mark.parametrize("side", [1, -1])
 def test_a_scalar_on_either_side(dtype, side):
     prims = ["sub", "mul", "max", "min", "lt", "le", "where", "div" if dtype is F32 else "xor"]
@@ -114,6 +119,7 @@ def test_constants_arrive_unchanged():
     builder.output(builder.input(F32, "1"), "1")
     for number, dtype in [
         (-(2**31), I32),
+        (-(2**40) - 1, I64),
         (1, BOOL),
         *itertools.product((-math.inf, math.nan, 0.1, -0.0, 1e-45), [F32]),
     ]:
@@ -126,7 +132,7 @@ def test_constants_arrive_unchanged():
 def test_casts_round_as_torch_does_and_saturate_to_int32():
     builder = Builder("k")
     x, n = builder.input(F32, "1"), builder.input(I32, "1")
-    for value, dtype in [*((x, each) for each in sorted(LIMITS.dtypes)), (n, F32), (n, BOOL)]:
+    for value, dtype in [*((x, each) for each in sorted(LIMITS.dtypes - {I64})), (n, F32), (n, BOOL)]:
         builder.output(value, "1", dtype)
     kernel = builder.kernel()
     ties = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11, 65519.0, 65520.0, 2**-25])
@@ -134,6 +140,20 @@ def test_casts_round_as_torch_does_and_saturate_to_int32():
     for one, other in zip(*launch(kernel, BACKEND.build(kernel), [floats, floats.view(torch.int32)]), strict=True):
         saturated = floats.double().nan_to_num(0).clamp(-(2**31), 2**31 - 1).int()
         assert_same(one, saturated if one.dtype is torch.int32 else other)
+
+
+def test_casts_from_and_to_int64_are_exact():
+    builder = Builder("k")
+    n, x = builder.input(I64, "1"), builder.input(F32, "1")
+    computed, narrow = builder.op("not", n), builder.cast(n, I32)
+    for value, dtype in [(n, F32), (computed, F32), (n, I32), (n, BOOL), (narrow, I64), (x, I64)]:
+        builder.output(value, "1", dtype)
+    kernel = builder.kernel()
+    ties = torch.tensor([2**60 + 2**36, 2**60 + 2**36 + 1, 2**60 + 3 * 2**36 - 1])  # Rounding twice would miss these.
+    longs = torch.cat([SPECIAL[I64], ties, ~ties, torch.randint(-(2**63), 2**63 - 1, (64, 64)).flatten()])
+    longs = torch.cat([longs, longs >> torch.arange(len(longs)) % 64])
+    for one, other in zip(*launch(kernel, BACKEND.build(kernel), [longs, longs.float() / 3]), strict=True):
+        assert_same(one, other)
 
 
 @pytest.mark.parametrize("prim", ["sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf"])

@@ -1,20 +1,22 @@
 """The Ascend backend, over a runtime that is either a device or the simulator."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Protocol
 
 import torch
 
-from npufuse.backends.ascend.codegen import column_sums, parameters
+from npufuse.backends.ascend.codegen import column_sums, jobs, parameters
 from npufuse.backends.ascend.codegen.body import Body
-from npufuse.backends.ascend.codegen.buffers import Buffers
+from npufuse.backends.ascend.codegen.buffers import CAPACITY, Buffers
 from npufuse.backends.ascend.codegen.render import render
 from npufuse.backends.ascend.codegen.tiling import choose_tiling
 from npufuse.backends.ascend.limits import COSTS, LIMITS
-from npufuse.backends.base import Launch
+from npufuse.backends.base import BuildError, Launch
 from npufuse.ir.kernel import Geometry, Kernel
+from npufuse.ir.view import extent
 
-Ranges = Sequence[tuple[int, int]]  # Each is an address and a length in bytes.
+Ranges = Iterable[tuple[int, int]]  # Each is an address and a length in bytes.
 
 
 class Binary(Protocol):
@@ -22,8 +24,11 @@ class Binary(Protocol):
 
     compiled: bool  # False if it came from the disk cache.
 
-    def launch(self, blocks: int, arguments: bytes, readable: Ranges, writable: Ranges) -> None:
-        """Runs the kernel on `blocks` cores. The simulator enforces the ranges, and a device ignores them."""
+    def launch(self, blocks: int, arguments: bytes, readable: Ranges, writable: Ranges, table: bytes = b"") -> None:
+        """Runs `blocks` blocks of the kernel. The simulator enforces the ranges, and a device ignores them.
+
+        A table goes to the device with the arguments, and its address there replaces the last of them.
+        """
 
 
 class Runtime(Protocol):
@@ -60,39 +65,67 @@ class AscendProgram:
         self._body, self._runtime = Body(kernel), runtime
         buffers = Buffers(self._body)
         self._footprint = buffers.footprint
+        self._loaded = [access.operand for access in (*self._body.streamed, *self._body.held)]
+        self._stored = [store.operand for store in kernel.outputs]
+        if self._body.transposed_axis is not None and self._footprint.bytes(32, 32) > CAPACITY:
+            raise BuildError(f"{kernel.name} keeps too many values on chip to transpose a tile beside them")
         self._binary = runtime.build(render(self._body, buffers), kernel.name)
         self._closing = (
             AscendProgram(column_sums.closing_kernel(len(kernel.column_sums)), runtime) if kernel.column_sums else None
         )
-        self.compiled: bool = self._binary.compiled or bool(self._closing and self._closing.compiled)
+
+    @property
+    def compiled(self) -> bool:
+        return self._binary.compiled or bool(self._closing and self._closing.compiled)
 
     def bind(self, geometry: Geometry, *, cores: int | None = None, prefer_split: bool = False) -> Launch:
         """The keywords let a trial of the kernel reach, on little data, the paths that only large data takes."""
         body, runtime, binary = self._body, self._runtime, self._binary
         tiling = choose_tiling(body, self._footprint, geometry, cores or runtime.vector_cores, prefer_split)
-        launches = parameters.launches(body, geometry, tiling)
+        no_table = bytes(8 if parameters.takes_jobs(body.kernel) else 0)
+        launches = [(blocks, rest + no_table) for blocks, rest in parameters.launches(body, geometry, tiling)]
         workspace_bytes = parameters.workspace_bytes(body, tiling)
         pack = parameters.per_call_layout(body.kernel).pack
-        lengths = [
-            dtype.size * (1 + sum((size - 1) * stride for size, stride in zip(geometry.sizes, strides, strict=True)))
-            for (dtype, _), strides in zip(body.kernel.operands, geometry.strides, strict=True)
-        ]
+        lengths = self._lengths(geometry)
         partial_rows = column_sums.PartialRows(body.kernel.column_sums, tiling.runs, geometry.sizes[-1])
         for total in body.kernel.column_sums:
             lengths[total.operand] = partial_rows.nbytes
-        loaded = [access.operand for access in (*body.streamed, *body.held)]
-        stored = [store.operand for store in body.kernel.outputs]
 
         def launch(addresses: Sequence[int], scalars: Sequence[float]) -> int:
             workspace = runtime.workspace(workspace_bytes) if workspace_bytes else None
             shared = [] if workspace is None else [(workspace.data_ptr(), workspace_bytes)]
-            readable = [(addresses[operand], lengths[operand]) for operand in loaded] + shared
-            writable = [(addresses[operand], lengths[operand]) for operand in stored] + shared
             arguments = pack(*addresses, shared[0][0] if shared else 0, *scalars)
             for blocks, rest in launches:
-                binary.launch(blocks, arguments + rest, readable, writable)
+                readable, writable = self._ranges(addresses, lengths)
+                binary.launch(blocks, arguments + rest, chain(readable, shared), chain(writable, shared))
             return len(launches)
 
         if self._closing is None:
             return launch
         return partial_rows.around(launch, self._closing.bind(partial_rows.geometry, cores=cores), runtime.workspace)
+
+    def bind_jobs(self, geometries: Sequence[Geometry], *, cores: int | None = None) -> Launch:
+        body, binary = self._body, self._binary
+        tables = list(jobs.tables(body, self._footprint, geometries, cores or self._runtime.vector_cores))
+        lengths = [length for geometry in geometries for length in self._lengths(geometry)]
+        unused = bytes(8 * (sum(map(len, parameters.declarations(body.kernel))) + 1))
+
+        def launch(addresses: Sequence[int], scalars: Sequence[float]) -> int:
+            for table in tables:
+                binary.launch(table.blocks, unused, *self._ranges(addresses, lengths), table.fill(addresses, scalars))
+            return len(tables)
+
+        return launch
+
+    def _lengths(self, geometry: Geometry) -> list[int]:
+        operands = zip(self._body.kernel.operands, geometry.strides, strict=True)
+        return [dtype.size * extent(geometry.sizes, strides) for (dtype, _), strides in operands]
+
+    def _ranges(self, addresses: Sequence[int], lengths: Sequence[int]) -> tuple[Ranges, Ranges]:
+        """What one or more jobs may read and write. They are worked out only if the runtime looks at them."""
+
+        def of(operands: list[int]) -> Ranges:
+            for first in range(0, len(addresses), len(self._body.kernel.operands)):
+                yield from ((addresses[first + operand], lengths[first + operand]) for operand in operands)
+
+        return of(self._loaded), of(self._stored)

@@ -7,16 +7,11 @@ from npufuse.backends.ascend.codegen.buffers import CAPACITY, Buffers
 from npufuse.backends.ascend.codegen.tiling import MAX_COLUMNS
 from npufuse.ir.costs import Costs
 from npufuse.ir.kernel import Kernel, Limits
-from npufuse.ir.prims import BF16, BOOL, F16, F32, I32, PRIMS, REDUCTIONS
+from npufuse.ir.prims import BF16, BOOL, F16, F32, I32, I64, PRIMITIVES
 
-# The vector unit has no 64-bit or 8-bit arithmetic, shifts only by a count that all lanes share, and reduces only
-# floats.
-_COMPUTED = frozenset({F32, I32, BOOL})
-_PRIMS = {
-    prim: types & ({F32} if prim in REDUCTIONS else _COMPUTED)
-    for prim, (_, types) in PRIMS.items()
-    if prim not in ("shl", "shr")
-}
+# The vector unit has no float64 or 8-bit arithmetic, and shifts only by a count that all lanes share.
+_COMPUTED = frozenset({F32, I32, I64, BOOL})
+_PRIMS = {name: each.dtypes & _COMPUTED for name, each in PRIMITIVES.items() if name not in ("shl", "shr")}
 
 
 @lru_cache(maxsize=256)
@@ -28,7 +23,7 @@ def _holds_row(kernel: Kernel, columns: int) -> bool:
 COSTS = Costs(byte=1 / 1.2e12, addition=1 / (40 * 1.8e9 * 64), launch=1e-5, eager_op=1e-5, build=3.0)
 
 LIMITS = Limits(
-    dtypes=frozenset({F32, F16, BF16, I32, BOOL}),
+    dtypes=frozenset({F32, F16, BF16, I32, I64, BOOL}),
     prims=_PRIMS,
     max_rank=6,
     # Every operand has two tiles on chip, so more operands mean transfers too short to fill the memory bus.
@@ -37,6 +32,7 @@ LIMITS = Limits(
     max_scalars=32,
     max_cost=300,  # The instruction cache holds 32 KiB.
     strided_lanes=False,  # A transfer moves contiguous runs; a gather would take 32 bytes on chip per element.
+    iota=frozenset({I32, I64}),
     max_matrix_side=65280,
     max_column_sums=4,  # Each keeps a tile on chip.
     holds_row=_holds_row,

@@ -51,9 +51,9 @@ class Bodies:
     def kernel(self):
         return build(self.source, "bodies")
 
-    def run(self, name, input: torch.Tensor, output: torch.Tensor, option=0, blocks=1):
+    def run(self, name, input: torch.Tensor, output: torch.Tensor, option=0, blocks=1, chip=None):
         """`output` counts as uninitialised."""
         arguments = struct.pack("QQqq", input.data_ptr(), output.data_ptr(), self.names.index(name), option)
         return self.kernel.launch(
-            blocks, arguments, [(input.data_ptr(), input.nbytes)], [(output.data_ptr(), output.nbytes)]
+            blocks, arguments, [(input.data_ptr(), input.nbytes)], [(output.data_ptr(), output.nbytes)], chip
         )

@@ -45,6 +45,16 @@ def cast(to, source, mode):
     return f"Cast(as<{to}>(c), as<{source}>(a), RoundMode::CAST_{mode}, 64)"
 
 
+def gather_mask(dst="c", pattern="1", count="128"):
+    return f"uint64_t taken; GatherMask({dst}, a, {pattern}, true, {count}, GatherMaskParams(1, 1, 8, 0), taken);"
+
+
+def transpose(dst="c", src="a", type="float", strides="1, 0, 0"):
+    return f"""LocalTensor<{type}> to[16], from[16];
+        for (int i = 0; i < 16; i++) to[i] = {dst}[i * 32 / sizeof({type})], from[i] = {src}[i * 32 / sizeof({type})];
+        TransDataTo5HD(to, from, TransDataTo5HDParams(false, false, {strides}));"""
+
+
 STORE_C = "settle(); DataCopy(z, c, 64);"
 CYCLE = "auto t = in.AllocTensor<float>(); in.EnQue(t); t = in.DeQue<float>();"
 ONE = "pipe.InitBuffer(in, 1, 256);"
@@ -229,6 +239,18 @@ CASES = {
         if (GetBlockIdx()) DataCopy(z[8 * !broken], a, 8);""",
     "race DataCopyPad interleaved rows":
         "DataCopyPad(z[GetBlockIdx() * (1 + broken)], a, DataCopyExtParams(8, 4, 0, 4, 0));",
+    "field GatherMask a pattern that is not modelled": gather_mask(pattern="1 + 2 * broken"),
+    "overlap GatherMask in place": gather_mask(dst="broken ? a : c"),
+    "local-range GatherMask twice as many are read": gather_mask(count="1024 + 2 * broken"),
+    "undefined DataCopy the rest of a gathered block": gather_mask(count="128 - 2 * broken") + STORE_C,
+    "barrier GatherMask after a write": f"Abs(a, b, 64); {barrier('V')} {gather_mask()}",
+    "field TransDataTo5HD one repeat with a stride": transpose(strides="1, 0, broken"),
+    "dtype TransDataTo5HD bfloat16": typed(transpose("C", "A", "T"), "half", "bfloat16_t"),
+    "overlap TransDataTo5HD in place": transpose("(broken ? a : c)"),
+    "alignment TransDataTo5HD half a block in": transpose(src="a[4 * broken]"),
+    "local-range TransDataTo5HD a repeat too many": transpose(strides="8 + broken, 16, 0"),
+    "barrier TransDataTo5HD after a write": f"Abs(a, b, 64); {barrier('V')} {transpose()}",
+
     "core InitBuffer no cube in a vector kernel": "if (broken) local<half, TPosition::A1>(512);",
     "cross-core CrossCoreWaitFlag in a vector kernel": "if (broken) CrossCoreWaitFlag(0);",
 }

@@ -5,28 +5,27 @@ tiles are visited, read and written is up to the caller.
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
 
-from npufuse.backends.ascend.codegen.primitives import PRIMITIVES, bool_as_half, cast
+from npufuse.backends.ascend.codegen.access import Access
+from npufuse.backends.ascend.codegen.halves import split_int64
+from npufuse.backends.ascend.codegen.primitives import PRIMITIVES, cast, half_of, join
 from npufuse.backends.ascend.codegen.vector import (
     BLOCKS,
     BYTE,
     C_TYPES,
     COLUMN,
-    DOUBLE_BLOCKS,
     FLOAT,
-    HALF,
     INT,
-    LANE_GROUP,
     MASK,
     TILE,
     Code,
     Lanes,
     Register,
-    Room,
 )
-from npufuse.ir.kernel import Kernel
-from npufuse.ir.prims import BOOL, F32, I32, REDUCTIONS, DType
+from npufuse.backends.base import BuildError
+from npufuse.ir.kernel import Kernel, Stride
+from npufuse.ir.prims import F32, I32, I64, REDUCTIONS
 
 
 @dataclass(eq=False)
@@ -37,23 +36,12 @@ class Section:
     is_held: bool = False  # Whether its results serve every following tile that has the same place along `span`.
 
 
-class Access(NamedTuple):
-    """An operand that is read or written."""
-
-    operand: int
-    dtype: DType
-    span: int
-    level: int  # The first pass that needs it.
-    is_tile: bool  # Otherwise it is a column.
-    register: Register
-
-
 class Body:
     """A value's *level* is the number of passes that end before it is needed, and its section is set by that and by
     its span. A visit runs the sections of the levels up to its pass; that is all of them if a row fits on chip."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+        self.kernel = kernel = split_int64(kernel)
         self._every_axis = (1 << kernel.rank) - 1
         self._row_axes = self._every_axis >> 1
         self._kept_axes = self._every_axis & ~kernel.reduced_mask
@@ -68,6 +56,7 @@ class Body:
         self._sections: dict[tuple[int, int, int, int], Section] = {}  # By their order of running.
         self._values: dict[int, tuple[Section, Lanes]] = {}
         self._exports: dict[int, Lanes] = {}
+        self._loads: dict[int, Access] = {}  # By value.
 
         depths = kernel.depths
         per_element = [store for store in kernel.stores if kernel.is_per_element(store)]
@@ -94,6 +83,20 @@ class Body:
     @property
     def accesses(self) -> list[Access]:
         return [*self.streamed, *self.held, *self.element_stores, *self.row_stores]
+
+    @cached_property
+    def transposed_axis(self) -> int | None:
+        """The axis along which any transposed operands are dense. A tile's rows must lie along it."""
+        transposed = [access.strides for access in self.accesses if access.is_transposed]
+        dense = [axis for axis in range(self.kernel.rank) if all(each[axis] is Stride.UNIT for each in transposed)]
+        if transposed and not dense:
+            raise BuildError(f"the strided operands of {self.kernel.name} have no dense axis in common")
+        return dense[-1] if transposed else None
+
+    @property
+    def instructions(self) -> set[str]:
+        """The names of the functions that the sections call."""
+        return {call.function for section in (self.prologue, *self.sections) for call in section.code.calls}
 
     def _find_levels(self, roots: list[tuple[int, int]]) -> dict[int, int]:
         body, depths = self.kernel.body, self.kernel.depths
@@ -122,16 +125,31 @@ class Body:
 
     def _lower(self, value: int, level: int) -> None:
         instr, home = self.kernel.body[value], self._home(value, level)
-        if instr.prim in ("const", "scalar"):
+        if instr.prim in ("const", "scalar", "join"):
             return
         if instr.prim == "load":
-            result = self._load(instr.slot, home, level)
+            result = self._load(value, home, level)
+        elif instr.prim == "iota":
+            result = self._iota(Access.of(self.kernel, instr.slot, home.span, level), home.code)
         elif instr.prim in REDUCTIONS:
             result = self._reduce(value, home)
         else:
-            args = [self._get(arg, home) for arg in instr.args]
-            result = cast(args[0], instr.dtype) if instr.prim == "cast" else PRIMITIVES[instr.prim](*args)
+            result = self._compute(value, [self._get(arg, home) for arg in instr.args])
         self._values[value] = home, result
+
+    def _compute(self, value: int, args: list[Lanes]) -> Lanes:
+        prim, dtype, sources, attr = self.kernel.body[value]
+        match prim:
+            case "cast":
+                return cast(args[0], dtype)
+            case "low" | "high":
+                access = self._loads.get(sources[0])
+                return access.unpack(args[0].code, prim) if access else half_of(args[0], prim)
+            case "shift_right":
+                return args[0] >> int(attr)
+            case "join_as_float":
+                return cast(join(*args), F32)
+        return PRIMITIVES[prim](*args)
 
     def _get(self, value: int, target: Section) -> Lanes:
         """A value in the shape that `target` computes in."""
@@ -173,48 +191,44 @@ class Body:
         self._exports[value] = lanes
         return lanes
 
-    def _access(self, operand: int, section: Section, level: int) -> Access:
-        dtype, is_tile = self.kernel.operands[operand].dtype, section.code.room == TILE
-        room = Room(per_lane_group=dtype.size * LANE_GROUP) if is_tile else BLOCKS
-        return Access(operand, dtype, section.span, level, is_tile, Register(room))
-
-    def _load(self, operand: int, home: Section, level: int) -> Lanes:
-        code, access = home.code, self._access(operand, home, level)
-        lanes = Lanes(code, C_TYPES[access.dtype], access.register)
+    def _load(self, value: int, home: Section, level: int) -> Lanes:
+        code = home.code
+        access = self._loads[value] = Access.of(self.kernel, self.kernel.body[value].slot, home.span, level)
         if home.is_held or home is self.prologue:
             self.held.append(access)
+            function, *window = access.copy("read", "visit", "rows")
             code.call("handOver<HardEvent::V_MTE2>", written=0)
-            code.call("readTile" if access.is_tile else "readColumn", lanes, *self.window(access, "visit", "rows"))
+            code.call(function, access.staged(code), *window)
             code.call("handOver<HardEvent::MTE2_V>", written=0)
         else:
             self.streamed.append(access)
-        if access.is_tile:
-            return lanes.cast(HALF, "NONE") > 0 if access.dtype is BOOL else lanes
+        return access.staged(code) if access.dtype is I64 else access.unpack(code)
 
-        apart = self._spacing(access)
-        if access.dtype is BOOL:
-            staged, lanes = lanes, code.fresh(HALF, DOUBLE_BLOCKS)
-            code.call("Cast", lanes, staged, "RoundMode::CAST_NONE", f"rows * {apart}")
-        column = code.fresh(lanes.type)
-        code.call("packColumn", column, code.fresh(INT), lanes, "rows", apart, written=2)
-        return column > 0 if access.dtype is BOOL else column
+    @cached_property
+    def _ramp(self) -> Lanes:
+        """The numbers of one lane group's lanes."""
+        code = self.prologue.code
+        ramp = Lanes(code, INT, Register(COLUMN, kept=True))
+        code.call("handOver<HardEvent::V_S>", written=0)  # The scalar unit writes the first few.
+        code.call("CreateVecIndex", ramp, "static_cast<int32_t>(0)", "count")
+        return ramp
+
+    def _iota(self, access: Access, code: Code) -> Lanes:
+        first = f"(int64_t)address{access.operand} / {access.dtype.size} + {access.offset('visit')}"
+        if access.is_tile:
+            shape = ("rows", access.row_stride, "visit.columns", access.lane_stride, "walk.pitch")
+        else:
+            shape = ("1", "0", "rows", access.row_stride, "0")
+        lanes = code.fresh(INT)
+        code.call("fillIota", lanes, self._ramp, first, *shape)
+        return lanes
 
     def _store(self, operand: int, value: int, section: Section, stores: list[Access]) -> None:
-        code, access = section.code, self._access(operand, section, self.last_pass)
-        lanes = self._get(value, section).filled()
-        if access.dtype is BOOL:
-            lanes = bool_as_half(lanes)
-        target = Lanes(code, C_TYPES[access.dtype], access.register)
-        if not access.is_tile:
-            apart = self._spacing(access)
-            spaced = code.fresh(HALF, DOUBLE_BLOCKS) if access.dtype is BOOL else target
-            code.call("unpackColumn", spaced, lanes, "rows", apart)
-            if access.dtype is BOOL:
-                code.call("Cast", target, spaced, "RoundMode::CAST_NONE", f"rows * {apart}")
-        elif access.dtype is BOOL:
-            code.call("Cast", target, lanes, "RoundMode::CAST_NONE", "count")
-        elif lanes.register.kept or any(lanes.register is other.register for other in self.accesses):
-            code.call("copyLanes", target, lanes, "count")
+        code, access = section.code, Access.of(self.kernel, operand, section.span, self.last_pass)
+        parts = self.kernel.body[value].args if access.dtype is I64 else (value,)
+        lanes = access.pack(code, [self._get(part, section) for part in parts])
+        if lanes.register.kept or any(lanes.register is other.register for other in self.accesses):
+            code.call("copyLanes", access.staged(code), lanes, lanes.code.count)
         else:
             access = access._replace(register=lanes.register)
         stores.append(access)
@@ -225,16 +239,18 @@ class Body:
         place = ("walk", "visit", str(self._kept_axes))
         context = (*place, "workspace", str(self.reductions))
         self.reductions += 1
-        result = Lanes(home.code, FLOAT, Register(home.code.room, kept=True))
+        type = C_TYPES[instr.dtype]
+        result = Lanes(home.code, type, Register(home.code.room, kept=True))
 
         consumer = self._consumer(level - 1)
         code, source = consumer.code, self._get(instr.args[0], consumer).filled()
-        tile = code.fresh(FLOAT)
+        tile = code.fresh(type)
         code.call("copyLanes", tile, source, "count", in_place=True)
-        column = code.fresh(FLOAT, COLUMN)
-        code.call(f"foldTile{kind}", column, tile, *place, written=2)
+        column = code.fresh(type, COLUMN)
+        scratch = [code.fresh(INT, BLOCKS) for _ in range(2 if type == INT else 0)]
+        code.call(f"foldTile{kind}", *place, column, tile, *scratch, written=2 + len(scratch))
         term = (column if home.code.room == COLUMN else tile, "visit.first", f"resultLanes({', '.join(place)})")
-        if instr.prim == "reduce_sum":
+        if instr.prim == "reduce_sum" and type == FLOAT:
             excess = Lanes(home.code, FLOAT, Register(home.code.room, kept=True))
             code.call("accumulateSum", result, excess, home.code.fresh(MASK).viewed(BYTE), *term, written=4)
         else:
@@ -242,27 +258,10 @@ class Body:
         code.call("sharePartial", result, *context, written=0)
 
         merge = self._section((level, 0), self._kept_axes, ["walk.partials", "visit.first", f"visit.pass >= {level}"])
-        merge.code.call(f"mergePartials{kind}", result, code.fresh(FLOAT), *context, written=2)
+        merge.code.call(f"mergePartials{kind}", result, code.fresh(type), *context, written=2)
         return result
 
     def _add_to_total(self, operand: int, value: int) -> None:
         consumer = self._consumer(self.last_pass)
         sums, terms = Lanes(consumer.code, FLOAT, Register(TILE, kept=True)), self._get(value, consumer).filled()
         consumer.code.call("addToTotal", sums, terms, "walk", "visit", f"address{operand}")
-
-    def _spacing(self, access: Access) -> str:
-        return f"spacing({access.dtype.size}, rows, {self._row_stride(access)})"
-
-    def _row_stride(self, access: Access) -> str:
-        return f"rowStride{access.operand}" if access.span & self._row_axes else "0"
-
-    def window(self, access: Access, visit: str, rows: str) -> list[str]:
-        """The arguments that tell a copy of prelude/tiles.h where an operand's tile lies in global memory."""
-        last = self.kernel.rank - 1
-        terms = [
-            f"{visit}.origin[{axis}]" + f" * stride{access.operand}_{axis}" * (axis < last)
-            for axis in range(self.kernel.rank)
-            if access.span >> axis & 1
-        ]
-        place = [f"address{access.operand}", " + ".join(terms) or "0", rows, self._row_stride(access)]
-        return [*place, f"{visit}.columns", "walk.pitch"] if access.is_tile else place

@@ -6,7 +6,7 @@ from npufuse.backends.ascend.codegen.body import Body
 from npufuse.backends.ascend.codegen.tiling import Tiling
 from npufuse.backends.ascend.codegen.vector import LANE_GROUP
 from npufuse.backends.sizes import round_up
-from npufuse.ir.kernel import Geometry, Kernel
+from npufuse.ir.kernel import Geometry, Kernel, Stride
 
 # The fields of `LoopAxis` and `TileWalk` in prelude/walk.h that come from the host, in their order there.
 AXIS_FIELDS = ("size", "extent", "tiles", "pace")
@@ -18,30 +18,38 @@ WALK_FIELDS = (
 
 def declarations(kernel: Kernel) -> list[list[str]]:
     """The parameters in order, in groups that belong together."""
-    strides = [
-        [f"stride{operand}_{axis}" for axis in axes] + [f"rowStride{operand}"] for operand, axes in _outer_axes(kernel)
-    ]
-    numbers = [
-        [f"scalarBits{index}" for index in range(len(kernel.scalars))],
-        *strides,
-        *([f"{name}{axis}" for name in AXIS_FIELDS] for axis in range(kernel.rank)),
-        list(WALK_FIELDS),
-    ]
     addresses = [f"GM_ADDR address{index}" for index in range(len(kernel.operands))] + ["GM_ADDR workspace"]
-    return [addresses, *([f"int64_t {name}" for name in group] for group in numbers if group)]
+    groups = [[f"scalarBits{index}" for index in range(len(kernel.scalars))], *numbers(kernel)]
+    return [addresses, *([f"int64_t {name}" for name in group] for group in groups if group)]
+
+
+def numbers(kernel: Kernel) -> list[list[str]]:
+    """The parameters that follow from the geometry."""
+    strides = [
+        [f"stride{operand}_{axis}" for axis in axes] + [f"rowStride{operand}"] for operand, axes in _strided(kernel)
+    ]
+    return [*strides, *([f"{name}{axis}" for name in AXIS_FIELDS] for axis in range(kernel.rank)), list(WALK_FIELDS)]
+
+
+def takes_jobs(kernel: Kernel) -> bool:
+    """Whether it has one last parameter: the address of a table of jobs, or 0."""
+    return not kernel.reduced_mask
 
 
 def per_call_layout(kernel: Kernel) -> struct.Struct:
     """Packs the addresses of the operands and the workspace, and the scalars, which all the rest follow."""
-    scalars = "".join("f4x" if dtype.is_float else "q" for dtype in kernel.scalars)
-    return struct.Struct(f"<{len(kernel.operands) + 1}Q{scalars}")
+    return struct.Struct(f"<{len(kernel.operands) + 1}Q{scalar_format(kernel)}")
+
+
+def scalar_format(kernel: Kernel) -> str:
+    return "".join("f4x" if dtype.is_float else "q" for dtype in kernel.scalars)
 
 
 def launches(body: Body, geometry: Geometry, tiling: Tiling) -> list[tuple[int, bytes]]:
     """For each launch, its number of blocks and the parameters that follow the scalars."""
     row_axis, parts = tiling.row_axis, tiling.parts
     shared: list[int] = []
-    for operand, axes in _outer_axes(body.kernel):
+    for operand, axes in _strided(body.kernel):
         strides = geometry.strides[operand]
         shared += [strides[axis] for axis in axes] + [0 if row_axis is None else strides[row_axis]]
     for axis in zip(geometry.sizes, tiling.extents, tiling.tiles, tiling.paces, strict=True):
@@ -67,7 +75,10 @@ def workspace_bytes(body: Body, tiling: Tiling) -> int:
     return slots * round_up(lanes, LANE_GROUP) * 4
 
 
-def _outer_axes(kernel: Kernel) -> list[tuple[int, list[int]]]:
-    """The operands that move along any axis but the last, each with those axes."""
-    moving = ([axis for axis, step in enumerate(steps[:-1]) if step] for _, steps in kernel.operands)
+def _strided(kernel: Kernel) -> list[tuple[int, list[int]]]:
+    """The operands that have strides among the parameters, each with the axes of those."""
+    moving = (
+        [axis for axis, step in enumerate(steps) if step is Stride.ANY or (step and axis < kernel.rank - 1)]
+        for _, steps in kernel.operands
+    )
     return [(operand, axes) for operand, axes in enumerate(moving) if axes]

@@ -2,10 +2,11 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from npufuse.backends.ascend.codegen import functions
-from npufuse.backends.ascend.codegen.vector import C_TYPES, FLOAT, HALF, INT, MASK, Lanes
+from npufuse.backends.ascend.codegen.vector import C_TYPES, FLOAT, HALF, INT, LONG, MASK, Lanes
 from npufuse.ir.prims import BOOL, DType
 
 
@@ -68,7 +69,34 @@ def cast(x: Lanes, dtype: DType) -> Lanes:
         return ~x.eq(0)  # The mode NE is false for a NaN.
     if x.type == MASK:
         return x.select(x.code.constant(1, type), 0)
-    return x.cast(type, "TRUNC" if type == INT else "NONE" if type == FLOAT and x.type != INT else "RINT")
+    if type in (INT, LONG):
+        return x.cast(type, "TRUNC")
+    return x.cast(type, "NONE" if type == FLOAT and x.type not in (INT, LONG) else "RINT")
+
+
+def half_of(x: Lanes, which: str) -> Lanes:
+    """The "low" or the "high" 32 bits of an int64."""
+    if x.is_scalar:
+        return replace(x, type=INT, source=f"static_cast<int32_t>({x.source} >> {32 if which == 'high' else 0})")
+    function = "oddLanes" if which == "high" else "evenLanes"
+    return x.code.compute(function, INT, x.viewed(INT), x.code.count, in_place=False)
+
+
+def join(low: Lanes, high: Lanes | None = None) -> Lanes:
+    """The int64 with these halves.
+
+    No fast instruction interleaves lanes, but a cast of the float n * 2^32 puts n in the high half. A float holds only
+    24 bits of n, so it goes in two pieces.
+    """
+    code, whole = low.code, low.cast(LONG, "NONE")
+    if high is not None:
+        missing = high + (low >> 31)  # The cast has filled the high half with the low one's sign.
+        top = missing >> 16 << 16
+        for piece in (missing - top, top):
+            term, before = (piece.cast(FLOAT, "RINT") * 2.0**32).cast(LONG, "RINT"), whole
+            whole = code.fresh(LONG)
+            code.call("Add", *(each.viewed(INT) for each in (whole, before, term)), f"{code.count} * 2", in_place=True)
+    return whole
 
 
 def bool_as_half(mask: Lanes) -> Lanes:

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-from npufuse.backends.ascend.codegen.body import Access, Body, Section
+from npufuse.backends.ascend.codegen.access import Access
+from npufuse.backends.ascend.codegen.body import Body, Section
 from npufuse.backends.ascend.codegen.buffers import INPUTS, OUTPUTS, QUEUE_BUFFERS, TEMPORARIES, Buffers
-from npufuse.backends.ascend.codegen.parameters import AXIS_FIELDS, WALK_FIELDS, declarations
+from npufuse.backends.ascend.codegen.parameters import AXIS_FIELDS, WALK_FIELDS, declarations, numbers, takes_jobs
 from npufuse.backends.ascend.codegen.vector import C_TYPES, TILE, Room, Tensor
+from npufuse.ir.kernel import Kernel
 
 _PRELUDE = Path(__file__).with_name("prelude")
 
@@ -23,15 +25,33 @@ def render(body: Body, buffers: Buffers) -> str:
         *render_visit(body, buffers),
     ]
     lines = [
+        "int64_t block = GetBlockIdx(), blocks = GetBlockNum();",
+        *(block("if (table)", _job(kernel)) if takes_jobs(kernel) else ()),
         *render_walk(body),
-        "walk.takeShare();",
+        "walk.takeShare(block, blocks);",
         *render_setup(body, buffers),
         f"Visit<{kernel.rank}> ahead = {{}};",
         "// Each round starts to read the next tile, then computes the one that the round before it read.",
         *block("for (int64_t number = 0; number <= walk.visits; ++number)", loop),
     ]
-    helpers = prelude("folds.h") if body.reductions or kernel.column_sums else prelude()
-    return helpers + render_function("__vector__", kernel.name, declarations(kernel), lines)
+    needs = {
+        "jobs.h": takes_jobs(kernel),
+        "lanes.h": bool(body.instructions & {"fillIota", "transposeTile"}),
+        "folds.h": bool(body.reductions or kernel.column_sums),
+    }
+    parameters = declarations(kernel) + ([["GM_ADDR table"]] if takes_jobs(kernel) else [])
+    helpers = prelude(*(name for name, is_needed in needs.items() if is_needed))
+    return helpers + render_function("__vector__", kernel.name, parameters, lines)
+
+
+def _job(kernel: Kernel) -> Iterator[str]:
+    """Replaces the parameters by those of this block's job."""
+    yield "JobTable job(table);"
+    yield "block = job.block();"
+    yield from (f"address{index} = job.address({index});" for index in range(len(kernel.operands)))
+    yield from (f"scalarBits{index} = job.scalar({index});" for index in range(len(kernel.scalars)))
+    names = ["blocks", *(name for group in numbers(kernel) for name in group)]
+    yield from (f"{name} = job.number({index});" for index, name in enumerate(names))
 
 
 @cache
@@ -73,7 +93,7 @@ def render_setup(body: Body, buffers: Buffers) -> Iterator[str]:
         yield from _views(buffers, TEMPORARIES)
 
     for index, dtype in enumerate(body.kernel.scalars):
-        convert = "floatWithBits" if dtype.is_float else "static_cast<int32_t>"
+        convert = "floatWithBits" if dtype.is_float else f"static_cast<{C_TYPES[dtype]}>"
         yield f"const {C_TYPES[dtype]} scalar{index} = {convert}(scalarBits{index});"
     yield from (f"{type} {name};" for name, type in body.uniforms.items())
     if body.prologue.code.calls:
@@ -87,7 +107,7 @@ def render_fetch(body: Body, buffers: Buffers, visit: str) -> Iterator[str]:
         yield f"const LocalTensor<uint8_t> {INPUTS} = inputQueue.AllocTensor<uint8_t>();"
         for access in body.streamed:
             is_needed = f"{visit}.reaches({access.level})" if access.level else ""
-            yield _copy("read", access, visit, is_needed, body, buffers)
+            yield _copy("read", access, visit, is_needed, buffers)
         yield f"inputQueue.EnQue({INPUTS});"
 
 
@@ -114,8 +134,8 @@ def _writes(body: Body, buffers: Buffers) -> Iterator[str]:
     yield f"outputQueue.EnQue({OUTPUTS});"
     yield f"{OUTPUTS} = outputQueue.DeQue<uint8_t>();"
     is_due = f"visit.consumes({body.last_pass})" if body.kernel.reduced_mask else ""
-    yield from (_copy("write", access, "visit", is_due, body, buffers) for access in body.element_stores)
-    yield from (_copy("write", access, "visit", "visit.closes", body, buffers) for access in body.row_stores)
+    yield from (_copy("write", access, "visit", is_due, buffers) for access in body.element_stores)
+    yield from (_copy("write", access, "visit", "visit.closes", buffers) for access in body.row_stores)
     yield f"outputQueue.FreeTensor({OUTPUTS});"
 
 
@@ -134,10 +154,10 @@ def _view(tensor: Tensor, buffers: Buffers) -> str:
     return f"viewOf<{tensor.type}>({area}, {_bytes(offset)})"
 
 
-def _copy(verb: str, access: Access, visit: str, condition: str, body: Body, buffers: Buffers) -> str:
+def _copy(verb: str, access: Access, visit: str, condition: str, buffers: Buffers) -> str:
     view = _view(Tensor(access.register, C_TYPES[access.dtype]), buffers)
-    window = ", ".join(body.window(access, visit, f"walk.height({visit}, {access.span})"))
-    return f"{_guard(condition)} {verb}{'Tile' if access.is_tile else 'Column'}({view}, {window});".lstrip()
+    function, *window = access.copy(verb, visit, f"walk.height({visit}, {access.span})")
+    return f"{_guard(condition)} {function}({view}, {', '.join(window)});".lstrip()
 
 
 def _extent(section: Section) -> str:

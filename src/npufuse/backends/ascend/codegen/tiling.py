@@ -22,6 +22,7 @@ MAX_COLUMNS = 127 * LANE_GROUP
 MAX_RUN = 64
 _BLOCK_BYTES = 32
 _LONGEST_GAP = 2**32 - 1
+_TRANSPOSE_SIDE = 16
 
 _SHORTEST_TILE = 8 << 10  # A shorter transfer of a tile is taken to last as long as this one.
 _TRANSFER_PRICE = 2 << 10
@@ -58,10 +59,12 @@ def choose_tiling(body: Body, footprint: Room, geometry: Geometry, cores: int, p
 class _Planner:
     def __init__(self, body: Body, footprint: Room, geometry: Geometry, cores: int) -> None:
         self.body, self.footprint, self.cores = body, footprint, cores
-        self.sizes, self.strides = geometry
+        self.sizes, self.strides = geometry.sizes, geometry.strides
         self.reduced, self.last = body.kernel.reduced, body.kernel.rank - 1
         self.accesses = body.accesses
         self.alignment = _BLOCK_BYTES // min([4] + [each.dtype.size for each in self.accesses if each.is_tile])
+        if body.transposed_axis is not None:
+            self.alignment = max(self.alignment, _TRANSPOSE_SIDE)
         # Axes along which held operands move go outermost, so that those are read again as seldom as can be.
         held = [each for each in body.held if each.is_tile]
         self.order = sorted(
@@ -70,26 +73,40 @@ class _Planner:
         )
 
     def candidates(self) -> Iterator[Tiling]:
-        groups = range(LANE_GROUP, MAX_COLUMNS + 1, LANE_GROUP)
-        widest = LANE_GROUP * bisect_right(groups, CAPACITY, key=lambda pitch: self.footprint.bytes(1, pitch))
+        across = self.body.transposed_axis
+        fewest = 1 if across is None else self.alignment
+        step = LANE_GROUP if across is None else self.alignment
+        widths = range(step, MAX_COLUMNS + 1, step)
+        widest = step * bisect_right(widths, False, key=lambda width: not self._fits(fewest, width))
         limits = [widest] + [1 << power for power in range(13, 4, -1) if 1 << power < widest]
         for width in dict.fromkeys(self._extent(self.last, divide_up(self.sizes[-1], limit)) for limit in limits):
             stackable: list[int | None] = [axis for axis in range(self.last) if self._can_stack(axis, width)]
-            for row_axis in stackable or [None]:
+            for row_axis in (stackable or [None]) if across is None else [across]:
                 extents = [1] * self.last + [width]
                 if row_axis is not None:
                     extents[row_axis] = self._extent(row_axis, divide_up(self.sizes[row_axis], self._most_rows(width)))
                 yield from self._shares(extents, row_axis)
 
+    def _padded(self, rows: int, width: int) -> tuple[int, int]:
+        """The rows and the pitch on chip. A transposition takes 16 lines at once, and odd strides part their banks."""
+        unit = self.alignment
+        if self.body.transposed_axis is None:
+            return rows, round_up(width, unit)
+        return (divide_up(rows, unit) | 1) * unit, (divide_up(width, unit) | 1) * unit
+
+    def _fits(self, rows: int, width: int) -> bool:
+        rows, pitch = self._padded(rows, width)
+        return rows <= MAX_ROWS and self.footprint.bytes(rows, pitch) <= CAPACITY
+
     def _extent(self, axis: int, pieces: int) -> int:
         extent = divide_up(self.sizes[axis], pieces)
         if axis == self.last:  # Long rows are cut at 512 bytes, where transfers are fastest.
-            extent = round_up(extent, LANE_GROUP if extent > 8 * LANE_GROUP else self.alignment)
+            is_long = extent > 8 * LANE_GROUP and self.body.transposed_axis is None
+            extent = round_up(extent, LANE_GROUP if is_long else self.alignment)
         return min(extent, self.sizes[axis])
 
     def _most_rows(self, width: int) -> int:
-        pitch = round_up(width, self.alignment)
-        return bisect_right(range(1, MAX_ROWS + 1), CAPACITY, key=lambda rows: self.footprint.bytes(rows, pitch))
+        return bisect_right(range(1, MAX_ROWS + 1), False, key=lambda rows: not self._fits(rows, width))
 
     def _can_stack(self, axis: int, width: int) -> bool:
         """Whether one copy can take several rows. Its gap between rows has 32 bits and no sign."""
@@ -119,7 +136,7 @@ class _Planner:
             paces[axis] = counts[self.reduced[axis]]
             counts[self.reduced[axis]] *= tiles[axis]
         jobs, sweeps = counts[False], counts[True]
-        rows, pitch = 1 if row_axis is None else extents[row_axis], round_up(extents[-1], self.alignment)
+        rows, pitch = self._padded(1 if row_axis is None else extents[row_axis], extents[-1])
 
         # The partial results of a job are merged in one tile.
         result_rows = rows if row_axis is not None and not self.reduced[row_axis] else 1
@@ -156,6 +173,7 @@ class _Planner:
         rows = runs = 1
         if tiling.row_axis is not None and access.span >> tiling.row_axis & 1:
             is_dense = self.strides[access.operand][tiling.row_axis] == width and width in (1, tiling.pitch)
-            rows, runs = tiling.rows, 1 if is_dense else tiling.rows
+            rows = tiling.extents[tiling.row_axis]
+            runs = width if access.is_transposed else 1 if is_dense else rows
         moved = max(rows * width * access.dtype.size, _SHORTEST_TILE * access.is_tile)
         return _TRANSFER_PRICE + moved + _ROW_PRICE * (runs - 1)

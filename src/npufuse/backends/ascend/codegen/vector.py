@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from npufuse.backends.sizes import divide_up
-from npufuse.ir.prims import BF16, BOOL, F16, F32, I32
+from npufuse.ir.prims import BF16, BOOL, F16, F32, I32, I64
 
-FLOAT, INT, HALF, BYTE = "float", "int32_t", "half", "uint8_t"
+FLOAT, INT, LONG, HALF, BYTE = "float", "int32_t", "int64_t", "half", "uint8_t"
 MASK = "uint16_t"  # One bit for each lane. Bitwise instructions exist only in 16 bits.
 _UNSIGNED = "uint32_t"
-C_TYPES = {F32: FLOAT, I32: INT, F16: HALF, BF16: "bfloat16_t", BOOL: BYTE}
-# How many registers of each type fit in the room of one of floats. Half of a mask's is padding to a whole block.
-_PER_FLOAT = {FLOAT: 1, INT: 1, _UNSIGNED: 1, HALF: 2, C_TYPES[BF16]: 2, MASK: 16}
+C_TYPES = {F32: FLOAT, I32: INT, I64: LONG, F16: HALF, BF16: "bfloat16_t", BOOL: BYTE}
+# The bits that a lane takes in a register. Half of a mask's is padding to a whole block.
+_LANE_BITS = {FLOAT: 32, INT: 32, _UNSIGNED: 32, LONG: 64, HALF: 16, C_TYPES[BF16]: 16, BYTE: 8, MASK: 2}
 
 LANE_GROUP = 128  # `laneGroup` in prelude/walk.h.
 
@@ -39,7 +39,6 @@ class Room(NamedTuple):
 TILE = Room(per_lane_group=4 * LANE_GROUP)
 COLUMN = Room(per_row_group=4 * LANE_GROUP)
 BLOCKS = Room(per_eight_rows=8 * 32)  # One block for each row.
-DOUBLE_BLOCKS = BLOCKS.plus(BLOCKS)
 
 
 @dataclass(eq=False)
@@ -69,6 +68,7 @@ class Code:
     """Instructions over one tile or one column. The C variable `count` holds its lanes, in whole lane groups."""
 
     room: Room
+    count: str = "count"
     calls: list[Call] = field(default_factory=list)
     _results: dict[tuple[object, ...], "Lanes"] = field(default_factory=dict)
 
@@ -76,8 +76,12 @@ class Code:
         operands = tuple(each.operand if isinstance(each, Lanes) else each for each in arguments)
         self.calls.append(Call(function, operands, written, in_place))
 
+    def over(self, room: Room, count: str) -> "Code":
+        """The same sequence, for instructions that cover other lanes."""
+        return replace(self, room=room, count=f"static_cast<int32_t>({count})")
+
     def fresh(self, type: str, room: Room | None = None) -> "Lanes":
-        own = Room(*(size // _PER_FLOAT[type] for size in self.room))
+        own = Room(*(size * _LANE_BITS[type] // 32 for size in self.room))
         return Lanes(self, type, Register(room or own))
 
     def compute(self, function: str, type: str, *arguments: "Lanes | str", in_place: bool = True) -> "Lanes":
@@ -129,23 +133,24 @@ class Lanes:
         if not self.is_scalar:
             return self
         result = self.code.fresh(self.type)
-        self.code.call("Duplicate", result, self, "count")
+        self.code.call("Duplicate", result, self, self.code.count)
         return result
 
     def viewed(self, type: str) -> "Lanes":
         return replace(self.filled(), type=type)
 
     def apply(self, function: str) -> "Lanes":
-        return self.code.compute(function, self.type, self.filled(), "count")
+        return self.code.compute(function, self.type, self.filled(), self.code.count)
 
-    def cast(self, type: str, mode: str, count: str = "count") -> "Lanes":
+    def cast(self, type: str, mode: str) -> "Lanes":
         same_width = {type, self.type} <= {FLOAT, INT}
-        return self.code.compute("Cast", type, self.filled(), f"RoundMode::CAST_{mode}", count, in_place=same_width)
+        rounding = f"RoundMode::CAST_{mode}"
+        return self.code.compute("Cast", type, self.filled(), rounding, self.code.count, in_place=same_width)
 
     def combine(self, function: str, other: "Lanes | float") -> "Lanes":
         """One of the commutative instructions, each of which has a form that takes a scalar."""
         a, b = (self.like(other), self) if self.is_scalar else (self, self.like(other))
-        return self.code.compute(function + "s" * b.is_scalar, self.type, a.filled(), b, "count")
+        return self.code.compute(function + "s" * b.is_scalar, self.type, a.filled(), b, self.code.count)
 
     def compare(self, mode: str, other: "Lanes | float") -> "Lanes":
         a, b = self, self.like(other)
@@ -153,7 +158,7 @@ class Lanes:
             a, b, mode = b, a, _MIRRORED[mode]
         result = self.code.fresh(MASK)
         function = "CompareScalar" if b.is_scalar else "Compare"
-        self.code.call(function, result.viewed(BYTE), a.filled(), b, f"CMPMODE::{mode}", "count")
+        self.code.call(function, result.viewed(BYTE), a.filled(), b, f"CMPMODE::{mode}", self.code.count)
         return result
 
     def select(self, chosen: "Lanes", other: "Lanes | float") -> "Lanes":
@@ -164,16 +169,17 @@ class Lanes:
         if chosen.is_scalar and not other.is_scalar:
             return (~self).select(other, chosen)
         mode = f"SELMODE::VSEL_TENSOR_{'SCALAR' if other.is_scalar else 'TENSOR'}_MODE"
-        return self.code.compute("Select", chosen.type, self.viewed(BYTE), chosen.filled(), other, mode, "count")
+        operands = self.viewed(BYTE), chosen.filled(), other
+        return self.code.compute("Select", chosen.type, *operands, mode, self.code.count)
 
     def _bitwise(self, function: str, *others: "Lanes") -> "Lanes":
         result = self.code.fresh(self.type)
-        count = "count / 16" if self.type == MASK else "count * 2"
+        count = self.code.count + (" / 16" if self.type == MASK else " * 2")
         self.code.call(function, *(each.viewed(MASK) for each in (result, self, *others)), count, in_place=True)
         return result
 
     def _shift(self, function: str, bits: int) -> "Lanes":
-        return self.code.compute(function, _UNSIGNED, self.viewed(_UNSIGNED), f"{bits}u", "count").viewed(INT)
+        return self.code.compute(function, _UNSIGNED, self.viewed(_UNSIGNED), f"{bits}u", self.code.count).viewed(INT)
 
     def __add__(self, other: "Lanes | float") -> "Lanes":
         return self.combine("Add", other)
@@ -187,13 +193,13 @@ class Lanes:
     def __sub__(self, other: "Lanes | float") -> "Lanes":
         if not isinstance(other, Lanes) or self.is_scalar or other.is_scalar:
             return self + -other
-        return self.code.compute("Sub", self.type, self, other, "count")
+        return self.code.compute("Sub", self.type, self, other, self.code.count)
 
     def __rsub__(self, other: float) -> "Lanes":
         return -self + other
 
     def __truediv__(self, other: "Lanes | float") -> "Lanes":
-        return self.code.compute("Div", self.type, self.filled(), self.like(other).filled(), "count")
+        return self.code.compute("Div", self.type, self.filled(), self.like(other).filled(), self.code.count)
 
     def __rtruediv__(self, other: float) -> "Lanes":
         return self.like(other) / self

@@ -37,12 +37,15 @@ class MixedProgram:
         fitting = bisect_right(heights, CAPACITY, key=lambda rows: buffers.footprint.bytes(rows, TILE_SIDE))
         self._rows = 1 << fitting.bit_length() - 1  # A power of two cuts a vector core's half of a tile evenly.
         self._binary = runtime.build(render_mixed(kernel, self._body, buffers), kernel.name)
-        self.compiled = self._binary.compiled
+
+    @property
+    def compiled(self) -> bool:
+        return self._binary.compiled
 
     def bind(self, geometry: MixedGeometry) -> Launch:
         """The launch takes the addresses of `MixedCall.views`, and the values of `MixedCall.scalars`."""
         body, runtime, binary = self._body, self._runtime, self._binary
-        epilogue, (sizes, strides) = body.kernel, geometry.epilogue
+        epilogue, sizes, strides = body.kernel, geometry.epilogue.sizes, geometry.epilogue.strides
         ((blocks, walk),) = parameters.launches(body, geometry.epilogue, self._tiling(sizes))
         numbers = (geometry.depth, *geometry.factors[0], *geometry.factors[1])
         pack, pack_factors = parameters.per_call_layout(epilogue).pack, struct.Struct(f"<2Q{len(numbers)}q").pack

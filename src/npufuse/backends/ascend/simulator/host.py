@@ -9,6 +9,9 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from npufuse import forks
+from npufuse.backends.ascend.rates import Chip
+from npufuse.backends.ascend.simulator.timing import ModelledTime, Timing
 from npufuse.backends.compiler import HostCompiler
 
 INCLUDE = Path(__file__).with_name("include")
@@ -17,14 +20,14 @@ _COMMON_FLAGS = ("-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-pi
 # A kernel only forwards to the runtime, so it gains nothing from optimisation, and linking the C++ library would take
 # most of its build time. A broken rule unwinds through it.
 KERNEL_FLAGS = (*_COMMON_FLAGS, "-O0", "-fno-exceptions", "-funwind-tables", "-nostdlib")
-RUNTIME_FLAGS = (*_COMMON_FLAGS, "-O2", "-ftree-vectorize", "-march=native", "-fno-math-errno", "-fno-trapping-math")
+RUNTIME_FLAGS = (*_COMMON_FLAGS, "-O2", "-ftree-vectorize", "-fno-math-errno", "-fno-trapping-math")
 
 _MAX_BLOCKS = 65535
 _MESSAGE_BYTES = 512
 
 _kernel_compiler = HostCompiler("CXX", "c++", KERNEL_FLAGS, INCLUDE)
 _runtime_compiler = HostCompiler("CXX", "c++", RUNTIME_FLAGS, INCLUDE)
-_runtime_lock = threading.Lock()
+_runtime_lock = forks.unlocked_in_child(threading.Lock())
 _runtime: ctypes.CDLL | None = None
 
 
@@ -46,6 +49,7 @@ class Counts(NamedTuple):
     scalar_accesses: int  # Single elements read or written by the scalar unit.
     peak_ub_bytes: int  # The most that any one core allocated in its unified buffer.
     work: tuple[int, ...]  # The bytes of global memory that each block moved.
+    time: ModelledTime | None  # If the launch was given a chip.
 
 
 class Simulated:
@@ -59,7 +63,12 @@ class Simulated:
         self._entry.argtypes = (ctypes.c_uint32, *sized, *sized, *sized, ctypes.c_void_p, ctypes.c_void_p, *sized)
 
     def launch(
-        self, blocks: int, arguments: bytes, readable: Sequence[tuple[int, int]], writable: Sequence[tuple[int, int]]
+        self,
+        blocks: int,
+        arguments: bytes,
+        readable: Sequence[tuple[int, int]],
+        writable: Sequence[tuple[int, int]],
+        chip: Chip | None = None,
     ) -> Counts:
         """Runs the kernel, which may touch only the given (address, bytes) ranges, or raises `SimulationError`.
 
@@ -67,20 +76,21 @@ class Simulated:
         """
         if not 1 <= blocks <= _MAX_BLOCKS:
             raise SimulationError(f"launch: {blocks} blocks is not from 1 to {_MAX_BLOCKS}")
-        counts = array("Q", [0]) * (len(Counts._fields) - 1)
         work = array("Q", [0]) * blocks
+        counts = array("Q", [0] * Counts._fields.index("work") + [work.buffer_info()[0]])
+        timing = Timing(chip, blocks) if chip else None
         message = ctypes.create_string_buffer(_MESSAGE_BYTES)
         failed = self._entry(
             blocks,
             *(arguments, len(arguments)),
             *(_pack(readable), len(readable)),
             *(_pack(writable), len(writable)),
-            *(counts.buffer_info()[0], work.buffer_info()[0]),
+            *(counts.buffer_info()[0], ctypes.byref(timing) if timing else None),
             *(message, len(message)),
         )
         if failed:
             raise SimulationError(message.value.decode())
-        return Counts._make((*counts, tuple(work)))
+        return Counts._make((*counts[:-1], tuple(work), timing.result(counts[0] + counts[1]) if timing else None))
 
 
 def build(source: str, name: str) -> Simulated:
@@ -99,15 +109,6 @@ def runtime_path() -> Path:
             library, _ = _runtime_compiler.library('#include "runtime/runtime.cpp"\n', ".cpp")
             _runtime = ctypes.CDLL(library._name, os.RTLD_GLOBAL | os.RTLD_NOLOAD)
         return Path(_runtime._name)
-
-
-def _renew_lock() -> None:
-    """The thread that held it at a fork does not exist in the child."""
-    global _runtime_lock
-    _runtime_lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
 
 
 def _pack(ranges: Sequence[tuple[int, int]]) -> bytes:

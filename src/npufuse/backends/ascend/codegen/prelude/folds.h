@@ -2,15 +2,16 @@
 
 enum class Folding { sum, max, min };
 
-template <Folding kind, class... Extent>
-__aicore__ inline void foldInto(const LocalTensor<float>& dst, const LocalTensor<float>& src, Extent... extent) {
+template <Folding kind, class T, class... Extent>
+__aicore__ inline void foldInto(const LocalTensor<T>& dst, const LocalTensor<T>& src, Extent... extent) {
   if constexpr (kind == Folding::sum) Add(dst, dst, src, extent...);
   if constexpr (kind == Folding::max) Max(dst, dst, src, extent...);
   if constexpr (kind == Folding::min) Min(dst, dst, src, extent...);
 }
 
 // Leaves the result in the first row.
-template <Folding kind> __aicore__ inline void foldRows(const LocalTensor<float>& tile, int64_t rows, int64_t pitch) {
+template <Folding kind, class T>
+__aicore__ inline void foldRows(const LocalTensor<T>& tile, int64_t rows, int64_t pitch) {
   while (rows > 1) {
     const int64_t kept = divideUp(rows, 2);
     foldInto<kind>(tile, tile[kept * pitch], static_cast<int32_t>((rows - kept) * pitch));
@@ -19,12 +20,14 @@ template <Folding kind> __aicore__ inline void foldRows(const LocalTensor<float>
   }
 }
 
-template <Folding kind>
-__aicore__ inline void foldLanes(const LocalTensor<float>& column, const LocalTensor<float>& tile, int32_t rows,
-                                 int64_t columns, int64_t pitch) {
+// Folds each row until it has at most `width` lanes, and gives their number.
+template <Folding kind, class T>
+__aicore__ inline int32_t narrowRows(const LocalTensor<T>& tile, int32_t rows, int64_t columns, int64_t pitch,
+                                     int64_t width) {
   const int32_t stride = pitch / blockLanes;
-  while (columns > repeatLanes) {
-    const int64_t kept = roundUp(divideUp(columns, 2), repeatLanes), moved = columns - kept;
+  while (columns > width) {
+    const int64_t kept = roundUp(divideUp(columns, 2), columns > repeatLanes ? repeatLanes : blockLanes);
+    const int64_t moved = columns - kept;
     if (stride <= longestRepeatStride && rows * repeatLanes > moved) {
       const BinaryRepeatParams downwards(1, 1, 1, stride, stride, stride);
       for (int64_t lane = 0; lane < moved; lane += repeatLanes) {
@@ -39,11 +42,39 @@ __aicore__ inline void foldLanes(const LocalTensor<float>& column, const LocalTe
     PipeBarrier<PIPE_V>();
     columns = kept;
   }
-  const int32_t mask = columns;
+  return columns;
+}
+
+template <Folding kind>
+__aicore__ inline void foldLanes(int32_t rows, int64_t columns, int64_t pitch, const LocalTensor<float>& column,
+                                 const LocalTensor<float>& tile) {
+  const int32_t mask = narrowRows<kind>(tile, rows, columns, pitch, repeatLanes), stride = pitch / blockLanes;
   constexpr ReduceOrder order = ReduceOrder::ORDER_ONLY_VALUE;
   if constexpr (kind == Folding::sum) WholeReduceSum(column, tile, mask, rows, 1, 1, stride);
   if constexpr (kind == Folding::max) WholeReduceMax(column, tile, mask, rows, 1, 1, stride, order);
   if constexpr (kind == Folding::min) WholeReduceMin(column, tile, mask, rows, 1, 1, stride, order);
+  PipeBarrier<PIPE_V>();
+}
+
+// No instruction reduces integers, so the last block of each row is folded by pairing even lanes with odd ones.
+template <Folding kind>
+__aicore__ inline void foldLanes(int32_t rows, int64_t columns, int64_t pitch, const LocalTensor<int32_t>& column,
+                                 const LocalTensor<int32_t>& tile, const LocalTensor<int32_t>& blocks,
+                                 const LocalTensor<int32_t>& spare) {
+  constexpr int32_t identity = kind == Folding::sum ? 0 : kind == Folding::min ? 0x7fffffff : -0x7fffffff - 1;
+  const uint64_t mask = narrowRows<kind>(tile, rows, columns, pitch, blockLanes);
+  Duplicate(blocks, identity, static_cast<int32_t>(rows * blockLanes));
+  PipeBarrier<PIPE_V>();
+  Copy(blocks, tile, mask, static_cast<uint8_t>(rows), CopyRepeatParams(1, 1, 1, pitch / blockLanes));
+  for (int32_t lanes = rows * blockLanes / 2; lanes >= rows; lanes /= 2) {
+    PipeBarrier<PIPE_V>();
+    evenLanes(spare, blocks, lanes);
+    oddLanes(tile, blocks, lanes);
+    PipeBarrier<PIPE_V>();
+    foldInto<kind>(spare, tile, lanes);
+    PipeBarrier<PIPE_V>();
+    copyLanes(lanes == rows ? column : blocks, spare, lanes);
+  }
   PipeBarrier<PIPE_V>();
 }
 
@@ -65,16 +96,16 @@ __aicore__ inline int64_t firstSlot(const TileWalk<rank>& walk, const Visit<rank
 }
 
 // Folds a tile, which is lost. The result is in `column` if the last axis is reduced, and otherwise in the tile itself.
-template <Folding kind, int rank>
-__aicore__ inline void foldTile(const LocalTensor<float>& column, const LocalTensor<float>& tile,
-                                const TileWalk<rank>& walk, const Visit<rank>& visit, int64_t kept) {
+template <Folding kind, int rank, class T, class... Scratch>
+__aicore__ inline void foldTile(const TileWalk<rank>& walk, const Visit<rank>& visit, int64_t kept,
+                                const LocalTensor<T>& column, const LocalTensor<T>& tile, const Scratch&... scratch) {
   if (!(kept & walk.rowAxis)) foldRows<kind>(tile, visit.rows, walk.pitch);
-  if (walk.axes[rank - 1].reduced) foldLanes<kind>(column, tile, walk.height(visit, kept), visit.columns, walk.pitch);
+  if (!walk.axes[rank - 1].reduced) return;
+  foldLanes<kind>(walk.height(visit, kept), visit.columns, walk.pitch, column, tile, scratch...);
 }
 
-template <Folding kind>
-__aicore__ inline void accumulate(const LocalTensor<float>& result, const LocalTensor<float>& term, bool first,
-                                  int32_t lanes) {
+template <Folding kind, class T>
+__aicore__ inline void accumulate(const LocalTensor<T>& result, const LocalTensor<T>& term, bool first, int32_t lanes) {
   if (first) return copyLanes(result, term, lanes);
   foldInto<kind>(result, term, lanes);
 }
@@ -106,8 +137,8 @@ __aicore__ inline void accumulateSum(const LocalTensor<float>& sum, const LocalT
 }
 
 // A core that has only part of a job leaves its result in the workspace.
-template <int rank>
-__aicore__ inline void sharePartial(const LocalTensor<float>& result, const TileWalk<rank>& walk,
+template <int rank, class T>
+__aicore__ inline void sharePartial(const LocalTensor<T>& result, const TileWalk<rank>& walk,
                                     const Visit<rank>& visit, int64_t kept, GM_ADDR workspace, int64_t reduction) {
   if (!walk.partials || !visit.last) return;
   const int64_t slot = firstSlot(walk, visit, reduction) + walk.part * slotLanes(walk);
@@ -117,8 +148,8 @@ __aicore__ inline void sharePartial(const LocalTensor<float>& result, const Tile
 }
 
 // Folds the partial results of an earlier launch. Every core does so in the same order, and gets the same bits.
-template <Folding kind, int rank>
-__aicore__ inline void mergePartials(const LocalTensor<float>& result, const LocalTensor<float>& tile,
+template <Folding kind, int rank, class T>
+__aicore__ inline void mergePartials(const LocalTensor<T>& result, const LocalTensor<T>& tile,
                                      const TileWalk<rank>& walk, const Visit<rank>& visit, int64_t kept,
                                      GM_ADDR workspace, int64_t reduction) {
   const int32_t lanes = resultLanes(walk, visit, kept);

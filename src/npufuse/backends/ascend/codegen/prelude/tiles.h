@@ -36,6 +36,16 @@ __aicore__ inline void copyLanes(const LocalTensor<T>& dst, const LocalTensor<T>
   Or(dst.template ReinterpretCast<uint16_t>(), bits, bits, static_cast<int32_t>(count * sizeof(T) / 2));
 }
 
+// These two take `count` lanes out of twice as many.
+__aicore__ inline void evenLanes(const LocalTensor<int32_t>& dst, const LocalTensor<int32_t>& src, int32_t count,
+                                 uint8_t pattern = 1) {
+  uint64_t taken = 0;
+  GatherMask(dst, src, pattern, true, static_cast<uint32_t>(2 * count), GatherMaskParams(1, 1, 8, 0), taken);
+}
+__aicore__ inline void oddLanes(const LocalTensor<int32_t>& dst, const LocalTensor<int32_t>& src, int32_t count) {
+  evenLanes(dst, src, count, 2);
+}
+
 template <class T> __aicore__ inline T firstLane(const LocalTensor<T>& src) {
   handOver<HardEvent::V_S>();
   const T value = src.GetValue(0);
@@ -54,24 +64,36 @@ __aicore__ inline DataCopyExtParams inwards(int64_t size, int64_t rows, int64_t 
                            static_cast<uint32_t>((pitch - columns) * size / blockBytes), 0);
 }
 
+// How many rows one copy can take. Its gap between them has 32 bits and no sign.
+__aicore__ inline int64_t rowsPerCopy(int64_t size, int64_t rows, int64_t columns, int64_t stride) {
+  return stride >= columns && (stride - columns) * size <= 0xffffffffLL ? rows : 1;
+}
+
 template <class T>
 __aicore__ inline void readTile(const LocalTensor<T>& dst, GM_ADDR base, int64_t offset, int64_t rows, int64_t stride,
                                 int64_t columns, int64_t pitch) {
-  DataCopyPad(dst, globalAt<T>(base, offset), inwards(sizeof(T), rows, columns, stride, pitch),
-              DataCopyPadExtParams<T>());
+  const int64_t each = rowsPerCopy(sizeof(T), rows, columns, stride);
+  const DataCopyExtParams in = inwards(sizeof(T), each, columns, stride, pitch);
+  for (int64_t row = 0; row < rows; row += each) {
+    DataCopyPad(dst[row * pitch], globalAt<T>(base, offset + row * stride), in, DataCopyPadExtParams<T>());
+  }
 }
 
 template <class T>
 __aicore__ inline void writeTile(const LocalTensor<T>& src, GM_ADDR base, int64_t offset, int64_t rows, int64_t stride,
                                  int64_t columns, int64_t pitch) {
-  const DataCopyExtParams in = inwards(sizeof(T), rows, columns, stride, pitch);
-  DataCopyPad(globalAt<T>(base, offset), src,
-              DataCopyExtParams(in.blockCount, in.blockLen, in.dstStride, in.srcStride, 0));
+  const int64_t each = rowsPerCopy(sizeof(T), rows, columns, stride);
+  const DataCopyExtParams in = inwards(sizeof(T), each, columns, stride, pitch);
+  const DataCopyExtParams out(in.blockCount, in.blockLen, in.dstStride, in.srcStride, 0);
+  for (int64_t row = 0; row < rows; row += each) {
+    DataCopyPad(globalAt<T>(base, offset + row * stride), src[row * pitch], out);
+  }
 }
 
 // The lanes between a column's elements as a copy has them on chip: unless they are adjacent, each takes a block.
+// An int64 takes two, so that each of its halves has one.
 __aicore__ inline int32_t spacing(int64_t size, int64_t rows, int64_t stride) {
-  return rows == 1 || stride == 1 ? 1 : blockBytes / size;
+  return rows == 1 || stride == 1 ? 1 : blockBytes / smaller(size, 4);
 }
 
 template <class T>

@@ -42,8 +42,8 @@ template <int rank> struct TileWalk {
   // This core's share.
   int64_t part, firstJob, firstSweep, ownSweeps, visits;
 
-  __aicore__ inline void takeShare() {
-    const int64_t block = GetBlockIdx(), team = block / parts, teams = GetBlockNum() / parts;
+  __aicore__ inline void takeShare(int64_t block, int64_t blocks) {
+    const int64_t team = block / parts, teams = blocks / parts;
     part = block % parts;
     firstJob = team * jobs / teams;
     firstSweep = part * sweeps / parts;

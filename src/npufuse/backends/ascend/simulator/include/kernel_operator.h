@@ -54,10 +54,10 @@ template <class... T> constexpr size_t argumentBytes(void (*)(T...)) { return 8 
 #define NPUFUSE_SIM_ENTRY(kernel)                                                                                      \
   extern "C" int npufuse_sim_launch(uint32_t blocks, const void* arguments, size_t argument_bytes,                     \
                                     const NpufuseRange* readable, size_t readable_count, const NpufuseRange* writable, \
-                                    size_t writable_count, NpufuseCounts* counts, uint64_t* work, char* message,       \
-                                    size_t message_size) {                                                             \
+                                    size_t writable_count, NpufuseCounts* counts, NpufuseTiming* timing,               \
+                                    char* message, size_t message_size) {                                              \
     return sim::run([](const char* cursor) { sim::invoke(::kernel, cursor); }, sim::argumentBytes(::kernel),           \
                     sim::isMixed(::kernel),                                                                            \
                     {blocks, arguments, argument_bytes, readable, readable_count, writable, writable_count, counts,    \
-                     work, message, message_size});                                                                    \
+                     timing, message, message_size});                                                                  \
   }

@@ -128,6 +128,7 @@ void cast(const Local& dst, const Local& src, RoundMode mode, const Lanes& lanes
   Walk walk(lanes, &dst, &src, nullptr);
   walk.requireNoOverlap();
   walk.declareAccesses();
+  walk.time();
   auto convert = src.type == Type::I32 || src.type == Type::I64 ? castIntegers : castFloats;
   for (const Run& run : walk.runs) {
     convert(dst.type, walk.data(run, 0), src.type, walk.data(run, 1), mode, run.count);

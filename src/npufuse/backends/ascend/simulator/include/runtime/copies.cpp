@@ -30,6 +30,7 @@ void load(const Local& dst, uint64_t src, Rows rows, int64_t left, int64_t slot,
   Operand local(dst);
   machine().counts.transfers++;
   if (slot == rows.length) rows = rows.joined(), slot = rows.length;
+  timeTransfer(rows.count, rows.length);
   int64_t size = sizeOf(dst.type);
   for (int64_t row = 0; row < rows.count; row++) {
     int64_t at = row * rows.localStep;
@@ -46,6 +47,7 @@ void store(uint64_t dst, const Local& src, Rows rows) {
   Operand local(src);
   machine().counts.transfers++;
   rows = rows.joined();
+  timeTransfer(rows.count, rows.length);
   for (int64_t row = 0; row < rows.count; row++) {
     int64_t at = row * rows.localStep;
     local.read(at, rows.length);
@@ -92,6 +94,7 @@ void copyLocal(const Local& dst, const Local& src, const DataCopyParams& rows) {
   int64_t length = rows.blockLen * BLOCK, last = rows.blockCount - 1;
   int64_t toStep = length + rows.dstStride * BLOCK, fromStep = length + rows.srcStride * BLOCK;
   requireDisjoint(to, last * toStep + length, from, last * fromStep + length);
+  timeVector(rows.blockCount * divideUp(length, REPEAT));
   for (int64_t row = 0; row <= last; row++) {
     to.write(row * toStep, length);
     from.read(row * fromStep, length);

@@ -176,6 +176,7 @@ void elementwise(Op op, const Local& dst, const Local* src0, const Local* src1, 
     requireField("a repeat stride", std::max(lanes.repeatStride[0], lanes.repeatStride[1]), 0, 4095);
   Walk walk(lanes, &dst, src0, src1);
   walk.requireNoOverlap(ACCUMULATES & setOf(op) && dst.type != Type::I16);
+  walk.time(READS_DESTINATION & setOf(op));
   walk.declareAccesses();
   Spread spread(scalar, size, longestRun(walk));
   for (const Run& run : walk.runs) {
@@ -207,6 +208,7 @@ void compare(const Local& dst, const Local& src0, const Local* src1, const void*
     fail("compare-count", "it compares whole repeats of 256 bytes, which %ld elements are not", count);
   Operand bits(dst);
   for (int k = 1; k < (src1 ? 3 : 2); k++) requireDisjoint(bits, count / 8, walk.operands[k], walk.extent(k));
+  walk.time();
   bits.write(0, count / 8);
   walk.declareAccesses();
   Spread spread(scalar, size, longestRun(walk));
@@ -235,6 +237,7 @@ void select(const Local& dst, const Local& choice, const Local& src0, const Loca
   requireDisjoint(walk.operands[0], walk.extent(0), bits, bitBytes);
   walk.declareAccesses();
   bits.read(0, bitBytes);
+  walk.time();
   Spread spread(scalar, sizeOf(dst.type), longestRun(walk));
   for (const Run& run : walk.runs) {
     Sources in(walk, run, scalar ? &spread : nullptr);

@@ -141,6 +141,20 @@ void Walk::declareAccesses() const {
   }
 }
 
+Stream Walk::stream(int k) const {
+  if (!sizes[k]) return {};
+  int64_t bytes = perRepeat * sizes[k], address = operands[k].address;
+  if (lanes.counted) return {address, std::min(lanes.count * sizes[k], bytes), 1, bytes};
+  if (!lanes.mask.bits) bytes = lanes.mask.length * sizes[k];
+  return {address, bytes, lanes.blockStride[k], lanes.repeatStride[k] * BLOCK};
+}
+
+void Walk::time(bool readsDestination) const {
+  if (!machine().launch->timing) return;
+  int64_t repeats = lanes.counted ? divideUp(lanes.count, perRepeat) : lanes.repeats;
+  timeVector(repeats, stream(0), {stream(1), stream(2), readsDestination ? stream(0) : Stream()});
+}
+
 Spread::Spread(const void* scalar, int64_t size, int64_t count) {
   if (!scalar) return;
   if (size == 4) std::fill_n(reinterpret_cast<uint32_t*>(data), count, *static_cast<const uint32_t*>(scalar));

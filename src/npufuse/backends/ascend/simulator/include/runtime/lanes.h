@@ -21,6 +21,8 @@ struct Walk {
   // also be the destination of the repeat before.
   void requireNoOverlap(bool accumulates = false) const;
   void declareAccesses() const;
+  void time(bool readsDestination = false) const;
+  Stream stream(int operand) const;
   int64_t extent(int operand) const;
 
   uint8_t* data(const Run& run, int operand) const { return operands[operand].data + run.offset[operand]; }

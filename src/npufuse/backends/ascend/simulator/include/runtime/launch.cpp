@@ -27,6 +27,8 @@ void runCore() {
   } catch (const Failure&) {
     m.failed = true;
   }
+  if (NpufuseTiming* timing = m.launch->timing)
+    for (double end : m.core->doneAt) timing->cycles[m.block] = std::max(timing->cycles[m.block], end);
   m.core->done = true;
 }
 
@@ -87,7 +89,7 @@ void runBlocks(Machine& m, size_t argumentBytes) {
       reset(*m.core, 0);
       runCore();
     }
-    if (launch.work) launch.work[m.block] = m.counts.bytes_read + m.counts.bytes_written - before;
+    if (m.counts.work) m.counts.work[m.block] = m.counts.bytes_read + m.counts.bytes_written - before;
   }
 }
 
@@ -132,6 +134,7 @@ int run(void (*kernel)(const char*), size_t argumentBytes, bool mixed, const Lau
   m.block = 0;
   m.core = &m.cores[0];
   m.counts = {};
+  m.counts.work = launch.counts ? launch.counts->work : nullptr;
   try {
     runBlocks(m, argumentBytes);
   } catch (const Failure&) {

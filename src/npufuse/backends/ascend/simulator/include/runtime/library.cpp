@@ -86,6 +86,7 @@ void library(Function function, const Local& dst, const Local* src0, const Local
   work.write(0, work.room);
   memset(work.undefined, 0xFF, work.room);
   walk.declareAccesses();
+  for (int64_t each = 0; each < facts.instructions; each++) walk.time();
   Spread spread(scalar, size, walk.runs[0].count);
   for (const Run& run : walk.runs) {
     const uint8_t *a = src0 ? walk.data(run, 1) : spread.data, *b = src1 ? walk.data(run, 2) : scalar ? spread.data : a;

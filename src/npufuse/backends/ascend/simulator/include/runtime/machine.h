@@ -35,8 +35,10 @@ using Tick = uint32_t;
 // The latest finished tick of each pipe of each core.
 struct Clock {
   Tick finished[CORES][PIPES];
+  double time;  // The cycle by which all those have finished, in the time model.
 
   void join(const Clock& other) {
+    time = std::max(time, other.time);
     for (int core = 0; core < CORES; core++)
       for (int pipe = 0; pipe < PIPES; pipe++)
         finished[core][pipe] = std::max(finished[core][pipe], other.finished[core][pipe]);
@@ -80,6 +82,7 @@ struct Core {
   void* pipeObject;
   Clock known[PIPES];
   Tick issued[PIPES];
+  double idleFrom[PIPES], doneAt[PIPES];  // The cycle at which a pipe can go on, and that of its latest result.
   Event events[PIPES][PIPES];
   std::vector<Clock> signals[CORES][CROSS_CORE_IDS];  // Cross-core flags not yet waited for, by sender.
 
@@ -163,6 +166,19 @@ class Operand {
 Space spaceOf(const Local& tensor);
 bool anySet(const uint8_t* bytes, int64_t count);
 void requireDisjoint(const Operand& dst, int64_t dstBytes, const Operand& src, int64_t srcBytes);
+
+// The blocks that an operand has in the first repeat, and the bytes by which they move on. Without any, it is absent.
+struct Stream {
+  Stream() = default;
+  Stream(int64_t address, int64_t bytes = REPEAT, int64_t blockStride = 1, int64_t step = REPEAT);
+
+  int count = 0;
+  int64_t step = 0, blocks[16];
+};
+
+// Each charges the instruction that was issued last to its pipe, if the launch is timed.
+void timeVector(int64_t repeats, const Stream& dst = {}, std::initializer_list<Stream> sources = {});
+void timeTransfer(int64_t rows, int64_t length);
 
 void openGlobalMemory(const Launch& launch);
 void readGlobal(uint64_t address, int64_t bytes, uint8_t* data, uint8_t* undefined);

@@ -38,6 +38,7 @@ struct Folded {
   // Comes after the instruction has declared its writes, and before it makes them.
   void read(Type type) {
     walk.declareAccesses();
+    walk.time();
     for (const Run& run : walk.runs) {
       walk.operands[1].requireDefined(run.offset[1], run.count * walk.sizes[1]);
       widen(type, walk.data(run, 1), &values[run.lane], run.count);

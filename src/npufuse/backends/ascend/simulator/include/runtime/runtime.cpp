@@ -12,3 +12,4 @@
 #include "numbers.cpp"
 #include "reductions.cpp"
 #include "synchronisation.cpp"
+#include "timing.cpp"

@@ -29,6 +29,7 @@ Event& stateOf(HardEvent event) {
 Clock drained(const Core& core, int pipe) {
   Clock clock = core.known[pipe];
   clock.finished[core.index][pipe] = machine().now;
+  clock.time = std::max(clock.time, core.doneAt[pipe]);
   return clock;
 }
 
@@ -56,6 +57,7 @@ bool arePartners(const Core& one, const Core& other) { return (one.index == CUBE
 void resetSynchronisation(Core& core) {
   for (Clock& clock : core.known)
     for (auto& pipes : clock.finished) std::fill_n(pipes, PIPES, machine().now);
+  for (int pipe = 0; pipe < PIPES; pipe++) core.known[pipe].time = core.idleFrom[pipe] = core.doneAt[pipe] = 0;
   for (auto& events : core.events)
     for (Event& event : events) event.allocated = event.set = 0;
   for (auto& flags : core.signals)
@@ -88,7 +90,7 @@ void barrier(pipe_t pipe) {
   if (pipe == PIPE_S) fail("barrier", "the scalar pipe has no barrier");
   if (pipe != PIPE_ALL) {
     requirePipe(pipe);
-    core.known[pipe].finished[core.index][pipe] = machine().now;
+    core.known[pipe] = drained(core, pipe);
     return;
   }
   for (int each = 0; each < PIPES; each++) learn(core, PIPE_S, drained(core, each));

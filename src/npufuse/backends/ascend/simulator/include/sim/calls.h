@@ -73,7 +73,7 @@ struct Launch {
   const NpufuseRange* writable;
   size_t writableCount;
   NpufuseCounts* counts;
-  uint64_t* work;
+  NpufuseTiming* timing;
   char* message;
   size_t messageSize;
 };
@@ -123,6 +123,9 @@ void select(const Local& dst, const Local& choice, const Local& src0, const Loca
             SELMODE mode, const Lanes& lanes);
 void spread(const Local& dst, const Local& src, int64_t repeats, const BrcbRepeatParams& strides);
 void gather(const Local& dst, const Local& src, const Local& offsets, int64_t base, int64_t count);
+uint64_t gatherPattern(const Local& dst, const Local& src, int pattern, bool counted, int64_t count,
+                       const GatherMaskParams& strides);
+void transpose(const Local (&dst)[16], const Local (&src)[16], const TransDataTo5HDParams& strides);
 void sequence(const Local& dst, const void* first, int64_t count);
 void reduceRepeats(Fold fold, const Local& dst, const Local& src, const Lanes& lanes, ReduceOrder order);
 void reduceBlocks(Fold fold, const Local& dst, const Local& src, const Lanes& lanes);

@@ -106,6 +106,18 @@ template <class T> void Brcb(Out(T) dst, In(T) src, int64_t repeats, const BrcbR
 template <class T> void Gather(Out(T) dst, In(T) src, In(uint32_t) byteOffsets, uint32_t base, uint32_t count) {
   sim::gather(dst.local, src.local, byteOffsets.local, base, count);
 }
+template <class T>
+void GatherMask(Out(T) dst, In(T) src, uint8_t pattern, bool counted, uint32_t count, const GatherMaskParams& strides,
+                uint64_t& taken) {
+  taken = sim::gatherPattern(dst.local, src.local, pattern, counted, count, strides);
+}
+template <class T>
+void TransDataTo5HD(const LocalTensor<T> (&dst)[16], const LocalTensor<T> (&src)[16],
+                    const TransDataTo5HDParams& strides) {
+  sim::Local to[16], from[16];
+  for (int block = 0; block < 16; block++) to[block] = dst[block].local, from[block] = src[block].local;
+  sim::transpose(to, from, strides);
+}
 template <class T> void CreateVecIndex(Out(T) dst, const T& first, uint32_t count) {
   sim::sequence(dst.local, &first, count);
 }

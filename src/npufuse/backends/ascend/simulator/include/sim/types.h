@@ -89,6 +89,23 @@ struct BrcbRepeatParams {
   BrcbRepeatParams(uint16_t dstBlk, uint16_t dstRep) : dstBlkStride(dstBlk), dstRepStride(dstRep) {}
 };
 
+struct GatherMaskParams {
+  uint8_t src0BlockStride;
+  uint16_t repeatTimes, src0RepeatStride;
+  uint8_t src1RepeatStride;
+  GatherMaskParams(uint8_t srcBlk, uint16_t repeats, uint16_t srcRep, uint8_t patternRep)
+      : src0BlockStride(srcBlk), repeatTimes(repeats), src0RepeatStride(srcRep), src1RepeatStride(patternRep) {}
+};
+
+// The two halves matter only for 8-bit types, which are not modelled.
+struct TransDataTo5HDParams {
+  bool dstHighHalf, srcHighHalf;
+  uint8_t repeatTimes;
+  uint16_t dstRepStride, srcRepStride;
+  TransDataTo5HDParams(bool dstHigh, bool srcHigh, uint8_t repeats, uint16_t dstRep, uint16_t srcRep)
+      : dstHighHalf(dstHigh), srcHighHalf(srcHigh), repeatTimes(repeats), dstRepStride(dstRep), srcRepStride(srcRep) {}
+};
+
 struct CopyRepeatParams {
   uint16_t dstStride, srcStride, dstRepeatSize, srcRepeatSize;
   CopyRepeatParams(uint16_t dstBlk, uint16_t srcBlk, uint16_t dstRep, uint16_t srcRep)
