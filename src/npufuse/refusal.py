@@ -14,6 +14,7 @@ class Refusal(StrEnum):
     DEVICE = "no backend for this device, or tensors on several devices"
     CHIP = "this NPU is not an Atlas A2 or A3, or its CANN is unusable"
     PRIVATE_FORMAT = "the tensor is in a private NPU format such as NZ"
+    DEVICE_MEANING = "this device's own op has a meaning that npufuse does not copy"
     GRAPH_CAPTURE = "an NPU graph is being captured"
     DTYPE = "this op is not fused in this dtype"
     HARDWARE_DTYPE = "the hardware has no instruction for this op in this dtype"

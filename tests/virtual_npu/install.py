@@ -66,7 +66,7 @@ def build_libraries(wheel: Path, folder: Path) -> None:
 
     (folder / "runtime.cpp").write_text("".join(f'#include "{name}"\n' for name in RUNTIME_SOURCES))
     link("ascendcl", "-I", SOURCES, folder / "runtime.cpp", write_stubs(folder / "stubs.cpp", runtime_names(wheel)))
-    link("opapi", write_stubs(folder / "ops.cpp", op_names(wheel)), SOURCES / "copy.cpp", "-lascendcl")
+    link("opapi", write_stubs(folder / "ops.cpp", op_names(wheel)), SOURCES / "ops.cpp", "-lascendcl")
     link("acl_rtc", SOURCES / "compiler.cpp", "-lascendcl")
     for name in EMPTY_LIBRARIES:
         link(name, "-lascendcl")

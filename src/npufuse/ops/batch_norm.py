@@ -11,6 +11,7 @@ from npufuse.ir.prims import DType
 from npufuse.ir.trace import Trace
 from npufuse.lower.infer import format_strides, is_contiguous, require, suggested_format
 from npufuse.lower.registry import declare
+from npufuse.ops.moments import moments
 from npufuse.ops.norm import affine, parameter_dtype
 from npufuse.refusal import Refusal
 
@@ -50,9 +51,7 @@ class _Channels:
 
     def moments(self) -> tuple[Value, Value]:
         """The mean and the biased variance."""
-        mean = self.trace.mean(self.x, self.axes)
-        centered = self.x - mean
-        return mean, self.trace.mean(centered * centered, self.axes)
+        return moments(self.trace, self.input, self.axes)
 
     def normalised(self, mean: Value, scale: Value, weight: Vector, bias: Vector) -> Array:
         return self.like_input(affine(self.x - mean, affine(scale, self.optional(weight), None), self.optional(bias)))
@@ -95,7 +94,8 @@ def batch_norm(
 ) -> tuple[Array, ...]:
     channels = _Channels(trace, x)
     dtype = parameter_dtype(x, [weight, bias, running_mean, running_var])
-    dtype = dtype.wide if trace.conventions.wide_statistics else dtype
+    if trace.conventions.wide_statistics:
+        dtype = dtype.wide if training else x.dtype
     require((running_mean is None) == (running_var is None))
     if not training:
         scale = _inverse_root(channels.spread(running_var), eps)
@@ -110,7 +110,7 @@ def batch_norm(
     results = (
         channels.normalised(mean, scale, weight, bias),
         channels.vector(mean, dtype),
-        channels.vector(scale, dtype),
+        channels.vector(variance if trace.conventions.saves_variance else scale, dtype),
     )
     _track(trace, running_mean, mean, momentum)
     _track(trace, running_var, variance * trace.size(channels.count / (channels.count - 1), dtype), momentum)
@@ -140,16 +140,20 @@ def batch_norm_backward(
     running_mean: Vector,
     running_var: Vector,
     saved_mean: Vector,
-    saved_scale: Vector,
+    saved_spread: Vector,
     training: bool,
     eps: Scalar,
     wanted: Sequence[bool],
 ) -> tuple[Vector, ...]:
     channels = _Channels(trace, x)
-    saved = [] if trace.conventions.wide_statistics else [saved_mean, saved_scale]
-    dtype = parameter_dtype(x, [weight, running_mean, running_var, *saved])
+    if trace.conventions.wide_statistics:
+        dtype = parameter_dtype(x, [weight, running_mean, running_var]).wide
+    else:
+        dtype = parameter_dtype(x, [weight, running_mean, running_var, saved_mean, saved_spread])
     mean = channels.spread(saved_mean if training else running_mean)
-    scale = channels.spread(saved_scale) if training else _inverse_root(channels.spread(running_var), eps)
+    scale = channels.spread(saved_spread if training else running_var)
+    if trace.conventions.saves_variance or not training:
+        scale = _inverse_root(scale, eps)
     total, moment = channels.gradient_sums(grad, mean)
     of_input = None
     if wanted[0] and training:
@@ -190,7 +194,9 @@ def gather_stats(
         return trace.sum(f.where(weights > 0, weights * value, 0), [0])
 
     count = trace.sum(weights, [0])
-    mean = weighted_sum(means.to(dtype)) / count
+    rough = weighted_sum(means.to(dtype)) / count
+    drift = weighted_sum(means.to(dtype) - rough) / count  # With it, equal means give that very mean.
+    mean = rough + f.where(f.isnan(drift), 0, drift)
     deviation, offset = 1 / scales.to(dtype), means.to(dtype) - mean
     squares = weighted_sum(deviation * deviation - number(eps, dtype) + offset * offset)
     results = [trace.result(value, dtype) for value in (mean, _inverse_root(squares / count, eps))]
@@ -211,7 +217,7 @@ def backward_reduce(
 ) -> tuple[Vector, ...]:
     channels = _Channels(trace, x)
     total, moment = channels.gradient_sums(grad, channels.spread(mean))
-    dtype = channels.wide if weight is None else weight.dtype
+    dtype = channels.wide if weight is None or trace.conventions.wide_statistics else weight.dtype
     return (
         *[channels.vector(value, channels.wide) if wanted[0] else None for value in (total, moment)],
         channels.vector(moment * channels.spread(scale), dtype) if wanted[1] else None,

@@ -10,6 +10,7 @@ from torch_npu import npu
 
 from npufuse.backends.ascend.device import acl, torch_npu_private
 from npufuse.backends.ascend.device.checked import CheckedBackend, CheckedCube, Examiner
+from npufuse.backends.ascend.device.conventions import TORCH_NPU
 from npufuse.backends.ascend.device.runtime import DeviceRuntime
 from npufuse.backends.ascend.device.torch_npu_private import (
     StreamKey,
@@ -20,7 +21,6 @@ from npufuse.backends.ascend.device.torch_npu_private import (
     takes_events,
 )
 from npufuse.backends.base import Backend, Cube
-from npufuse.ir.conventions import Conventions
 from npufuse.ir.view import Shape
 from npufuse.refusal import Refusal
 from npufuse.torch_private import in_backward
@@ -39,7 +39,7 @@ _format_of = torch.ops.npu.get_npu_format.default
 
 
 class Npu:
-    conventions = Conventions(contiguous_results=True, wide_statistics=True, empty_unused_statistics=False)
+    conventions = TORCH_NPU
     has_streams = True
 
     def __init__(self, index: int, versions: str) -> None:

@@ -1,4 +1,5 @@
-// The one op of libopapi that computes here: a strided copy within one element type.
+// The one op of libopapi that computes here is a strided copy within one element type. vendor.py computes the others.
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -11,6 +12,11 @@ struct Tensor {
   aclDataType type;
   int64_t offset;
   char* storage;
+
+  bool broadcastsTo(const Tensor& target) const {
+    auto fits = [](int64_t own, int64_t full) { return own == 1 || own == full; };
+    return sizes.size() <= target.sizes.size() && std::equal(sizes.rbegin(), sizes.rend(), target.sizes.rbegin(), fits);
+  }
 
   // The offset of a broadcast target's element, which is given by its row-major index.
   int64_t locate(const Tensor& target, int64_t index) const {
@@ -54,6 +60,7 @@ int aclDestroyTensor(Tensor* tensor) {
 }
 
 int aclnnInplaceCopyGetWorkspaceSize(Tensor* target, Tensor* source, uint64_t* bytes, Copy** executor) {
+  if (!source->broadcastsTo(*target)) return npu::fail(ACL_ERROR_INVALID_PARAM, "the shapes do not broadcast");
   *bytes = 0;
   *executor = new Copy{*target, *source};
   return 0;
@@ -65,4 +72,8 @@ int aclnnInplaceCopy(void*, uint64_t, Copy* executor, npu::Stream* stream) {
   delete executor;
   return 0;
 }
+
+// These two are counted, since only they take gelu's `approximate`.
+int aclnnGeluV2GetWorkspaceSize() { return npu::enter(__func__); }
+int aclnnGeluBackwardV2GetWorkspaceSize() { return npu::enter(__func__); }
 }
