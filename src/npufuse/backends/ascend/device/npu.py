@@ -66,6 +66,9 @@ class Npu:
                 return Refusal.PRIVATE_FORMAT
         return None
 
+    def is_capturing(self) -> bool:
+        return bool(npu.is_current_stream_capturing())
+
     def current_stream(self) -> StreamKey:
         key = stream_key(self._index)
         self._known_streams.add(key)
