@@ -70,6 +70,8 @@ class Cube(Protocol):
 class Driver(Protocol):
     """The module that serves one type of accelerator."""
 
+    LENDING_OPS: frozenset[str]  # The names of its ops that point one argument's storage into another's memory.
+
     def open_device(self, index: int) -> "Device":
         """Raises `Refused` if that device cannot run kernels."""
 
@@ -93,6 +95,9 @@ class Device(Protocol):
 
     def refuse(self, tensors: Sequence["torch.Tensor"]) -> Refusal | None:
         """Asked at every call, for what a signature cannot hold: a tensor's format, or a graph being captured."""
+
+    def is_capturing(self) -> bool:
+        """Whether the current stream's work is being recorded into a graph, during which nothing may wait for it."""
 
     def current_stream(self) -> Hashable:
         """Identifies this thread's current stream, without waiting for anything."""

@@ -53,6 +53,9 @@ class Host:
     def refuse(self, tensors: Sequence[torch.Tensor]) -> Refusal | None:
         return None
 
+    def is_capturing(self) -> bool:
+        return False
+
     def current_stream(self) -> Hashable:
         return None
 

@@ -137,6 +137,8 @@ def _context(block: Block, signature: Signature, tensors: list[torch.Tensor], nu
     """Makes the checks that only an accelerator needs, and reads the call's 0-dim host tensors into `numbers`."""
     if reason := signature.device.refuse(tensors):
         raise Refused(reason)
+    if (block.options.verify or block.options.synchronize) and signature.device.is_capturing():
+        raise Refused(Refusal.GRAPH_CAPTURE)
     for position in signature.host_numbers:
         queue.settle((tensors[position],), (), Flush.HOST_READ)
         numbers.append(tensors[position].item())

@@ -10,7 +10,7 @@ from weakref import ref
 
 import torch
 
-from npufuse.capture import foreign, parts
+from npufuse.capture import aliases, foreign, parts
 from npufuse.capture.interrupts import HeldInterrupt
 from npufuse.engine import builds
 from npufuse.engine.calls import Buffer, Call, Context
@@ -81,6 +81,11 @@ class Queue:
                 raise Refused(Refusal.TENSOR_KIND) from None
             offset: Any = tensor.storage_offset() * itemsize
             buffer = pending.get(ref(storage))
+            if buffer is None and not tensor.is_cpu:
+                if (owned := aliases.owner_of(storage)) is None:
+                    raise Refused(Refusal.SHARED_MEMORY)
+                storage, offset = owned[0], offset + owned[1]
+                buffer = pending.get(ref(storage))
             if buffer is None:
                 buffer, offset = self._admit(tensor, storage, offset, use, context)
             elif writes or buffer.is_written:
@@ -157,9 +162,13 @@ class Queue:
             kind = type(arg)
             if kind in PLAIN:
                 try:
-                    buffer = self.buffers.get(ref(storage_of(arg)))
+                    buffer = self.buffers.get(ref(storage := storage_of(arg)))
                 except RuntimeError:
                     return None
+                if buffer is None and not arg.is_cpu:
+                    if (owned := aliases.owner_of(storage)) is None:
+                        return None
+                    buffer = self.buffers.get(ref(owned[0]))
                 if buffer is not None and (buffer.is_written or position in written):
                     found.append(buffer)
             elif kind is list or kind is tuple:
@@ -169,7 +178,9 @@ class Queue:
                         return None
                     found += inner
             elif kind is torch.UntypedStorage:
-                if buffer := self.buffers.get(ref(arg)):
+                if (owned := (arg, 0) if arg.device.type == "cpu" else aliases.owner_of(arg)) is None:
+                    return None
+                if buffer := self.buffers.get(ref(owned[0])):
                     found.append(buffer)
             elif kind is not float and kind is not int and isinstance(arg, torch.Tensor):
                 return None

@@ -13,6 +13,7 @@ from npufuse.backends.devices import ACCELERATORS
 from npufuse.capture.block import Block
 from npufuse.capture.eager import Composite, Eager, Kwargs, Silent, ViewRoute
 from npufuse.capture.fusable import Foreach, Fusable
+from npufuse.capture.lending import Lending
 from npufuse.lower.signature import find_operator
 from npufuse.torch_private import OpOverload
 
@@ -31,6 +32,8 @@ def route(op: OpOverload) -> Callable[[Block, tuple, Kwargs], Any]:
         return Silent(op).run
     if op.namespace in ACCELERATORS:
         import_module(ACCELERATORS[op.namespace].ops_module).declare()
+        if name in ACCELERATORS[op.namespace].driver.LENDING_OPS:
+            return Lending(op).run
     operator = find_operator(op)
     if private.has_kernel(op, "CompositeImplicitAutograd") and not (operator and op.namespace != "aten"):
         return Composite(op, Fusable(operator) if operator else Eager(op)).run

@@ -11,9 +11,10 @@ from npufuse.backends.devices import device_for
 from npufuse.backends.interpreter import TORCH_DTYPES
 from npufuse.ir.expr import Array, Scalar
 from npufuse.ir.prims import I64
-from npufuse.ir.trace import IndexCheck, Trace
+from npufuse.ir.trace import IndexCheck
 from npufuse.ir.view import View, may_overlap, may_overlap_itself
 from npufuse.lower import foreach, gates, probe, registry
+from npufuse.lower.conform import DeviceTrace
 from npufuse.lower.foreach import Foreach
 from npufuse.lower.infer import from_torch, is_contiguous, require
 from npufuse.lower.key import CPU, NumberClass, TensorEntry, decode
@@ -82,7 +83,7 @@ class Signature:
         self.device = device_for(self.torch_device, options.backend)
         backend = self.device.backend
 
-        self.trace = trace = Trace(backend.limits.dtypes, self.device.conventions)
+        self.trace = trace = DeviceTrace(backend.limits.dtypes, self.device.conventions)
         self.tensors: list[Array | Scalar] = []
         self.host_numbers: list[int] = []  # The tensors that are 0-dim host tensors beside device operands.
         numbers = iter([trace.scalar(leaf.sample) for leaf in leaves if isinstance(leaf, NumberClass)])
@@ -164,9 +165,8 @@ class Signature:
         expected = probe.result_dtype(form.op, args, kwargs) if declaration.is_probed else None
         require(expected or not declaration.is_probed)
 
-        inputs = [(each, given.get(each.name, _default(each.default))) for each in parameters if not each.is_out]
-        values = [value for each, value in inputs if not each.is_keyword]
-        results = declaration.lower(trace, *values, **{each.name: value for each, value in inputs if each.is_keyword})
+        values = [given.get(each.name, _default(each.default)) for each in parameters if not each.is_out]
+        results = trace.lower(declaration, values)
         self.returns_tuple = isinstance(results, tuple)
         if trace.target is not None and results is not trace.target:
             require(
