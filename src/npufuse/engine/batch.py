@@ -1,51 +1,14 @@
 """The calls of one flush, with their memory."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from typing import Any
 
-import torch
-
-from npufuse.backends.base import Device
-from npufuse.backends.interpreter import TORCH_DTYPES
 from npufuse.engine.calls import Buffer, Call
+from npufuse.engine.memory import Memory
 from npufuse.engine.planning import Places, Wired, build_graph, place
 from npufuse.ir.stage import Graph
-from npufuse.ir.view import IOTA, View
-from npufuse.torch_private import address_of, storage_of
 
 __all__ = ["Batch", "Memory", "place"]
-
-
-class Memory:
-    """Storages by slot. A view's buffer is a slot, and its offset counts from that slot's base."""
-
-    __slots__ = ("bases", "device", "storages")
-
-    def __init__(self, device: Device, storages: dict[int, Any], bases: dict[int, int]) -> None:
-        self.device, self.storages, self.bases = device, storages, bases
-
-    def provide(self, slot: int, nbytes: int) -> int:
-        """Readies a buffer for its first write, with new memory if it has none, and returns its address."""
-        storage = self.storages.get(slot)
-        if storage is None:
-            storage = self.storages[slot] = storage_of(self.device.allocator((nbytes,), (1,), torch.uint8)())
-        address = address_of(storage)
-        self.device.prepare_write(address, nbytes)
-        return address
-
-    def fork(self, slots: Collection[int] = ()) -> "Memory":
-        """The same storages, except that these slots get copies."""
-        storages = {slot: storage.clone() if slot in slots else storage for slot, storage in self.storages.items()}
-        return Memory(self.device, storages, self.bases)
-
-    def tensor(self, view: View) -> torch.Tensor:
-        """A new alias, so that writing through it bumps no version counter of the user's."""
-        offset = (self.bases.get(view.buffer, 0) + view.offset) // view.dtype.size
-        blank = self.device.allocator((0,), (1,), TORCH_DTYPES[view.dtype])()
-        if view.buffer == IOTA:
-            values = torch.arange(offset, view.end // view.dtype.size, dtype=blank.dtype, device=blank.device)
-            return values.as_strided(view.shape, view.strides)
-        return blank.set_(self.storages[view.buffer], offset, view.shape, view.strides)
 
 
 class Batch:

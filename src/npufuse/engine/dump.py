@@ -7,11 +7,13 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from npufuse.engine.batch import Batch, place
-from npufuse.engine.plan import Plan, ReadyStep
+from npufuse.engine.batch import Batch
+from npufuse.engine.plan import Plan, backend_of
+from npufuse.engine.planning import place
 from npufuse.ir.expr import Array, Scalar
 from npufuse.ir.view import View
 from npufuse.schedule import KernelCall
+from npufuse.schedule.steps import Step
 
 logger = logging.getLogger("npufuse")
 
@@ -22,7 +24,7 @@ def dump(folder: Path, batch: Batch, plan: Plan) -> None:
     """Files are named by their content, so processes can share a folder. A failure only warns."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        titles = [_write_kernel(folder, step) if step.kernel else "the vendor's GEMM" for step in plan.steps]
+        titles = [_title(folder, step, batch) for step in plan.schedule.steps]
         text = _text(batch, plan, titles)
         stem = folder / f"graph-{_digest(text)}"
         stem.with_suffix(".txt").write_text(text)
@@ -41,10 +43,17 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:10]
 
 
-def _write_kernel(folder: Path, step: ReadyStep) -> str:
-    source = step.backend.render(step.kernel)
+def _title(folder: Path, step: Step, batch: Batch) -> str:
+    if step.kernel:
+        return _write_kernel(folder, step, backend_of(step, batch.context))
+    vendor: Any = step.parts[0]
+    return f"the vendor's {'GEMM' if vendor.is_product else batch.calls[vendor.call].signature.name}"
+
+
+def _write_kernel(folder: Path, step: Step, backend: Any) -> str:
+    source = backend.render(step.kernel)
     stem = f"{step.kernel.name}-{_digest(source)}"
-    (folder / f"{stem}{step.backend.source_suffix}").write_text(source)
+    (folder / f"{stem}{backend.source_suffix}").write_text(source)
     (folder / f"{stem}.ir").write_text(f"{getattr(step.kernel, 'epilogue', step.kernel)}\n")
     return stem
 
@@ -54,7 +63,7 @@ def _show(view: View) -> str:
     return f"b{view.buffer}{offset}:{view.dtype}{list(view.shape)}/{list(view.strides)}".replace(" ", "")
 
 
-def _calls_of(step: ReadyStep) -> list[int]:
+def _calls_of(step: Step) -> list[int]:
     return sorted(
         {call for work in step.parts for call in (work.calls if isinstance(work, KernelCall) else [work.call])}
     )
@@ -78,7 +87,7 @@ def _text(batch: Batch, plan: Plan, titles: list[str]) -> str:
         lines.append(f"  {position}: {results} = {signature.op}({', '.join(arguments)}){line}")
     lines.append(f"still in use at the flush: {', '.join(f'b{slot}' for slot in sorted(batch.memory.storages))}")
     lines.append("steps:")
-    lines += [f"  {title}: calls {_calls_of(step)}" for step, title in zip(plan.steps, titles, strict=True)]
+    lines += [f"  {title}: calls {_calls_of(step)}" for step, title in zip(plan.schedule.steps, titles, strict=True)]
     return "\n".join(lines) + "\n"
 
 
@@ -98,7 +107,7 @@ def _picture(batch: Batch, plan: Plan, titles: list[str]) -> str:
     for slot in sorted(batch.memory.storages):
         if writers[slot] != f"b{slot}":
             lines += [f"  stored{slot} [shape=plaintext, label=b{slot}];", f"  {writers[slot]} -> stored{slot};"]
-    for index, (step, title) in enumerate(zip(plan.steps, titles, strict=True)):
+    for index, (step, title) in enumerate(zip(plan.schedule.steps, titles, strict=True)):
         members = " ".join(f"call{position};" for position in _calls_of(step))
         lines.append(f"  subgraph cluster{index} {{ label={json.dumps(title)}; {members} }}")
     return "\n".join([*lines, "}", ""])

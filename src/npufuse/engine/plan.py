@@ -1,70 +1,52 @@
-"""A graph's schedule with its launches prepared. A later batch with the same key runs it with no lowering."""
+"""A schedule with its launches prepared, and the loop that runs it."""
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
+from operator import length_hint
 from time import perf_counter
 from typing import Any
 
 import torch
 
-from npufuse.backends.base import Device, Launch
-from npufuse.backends.interpreter import interpret
+from npufuse.backends.base import Launch
 from npufuse.engine import builds, gemm
-from npufuse.engine.batch import Memory
 from npufuse.engine.calls import Context
+from npufuse.engine.memory import Memory, window_of
+from npufuse.engine.recovery import Recovery
 from npufuse.ir.kernel import Kernel
-from npufuse.ir.stage import Vendor
 from npufuse.ir.view import IOTA
 from npufuse.refusal import Refusal
-from npufuse.schedule import KernelCall
-from npufuse.schedule.steps import Schedule, Step, Work
-from npufuse.torch_private import address_of, is_profiling, profiler_range
+from npufuse.schedule.steps import Schedule, Step
+from npufuse.torch_private import is_profiling, profiler_range
 
+MAX_LAUNCHES = 4096
 
-class ReadyStep:
-    """A step of the schedule, with its kernel's build and launch."""
-
-    __slots__ = (
-        "backend",
-        "build",
-        "first_writes",
-        "geometries",
-        "kernel",
-        "last_uses",
-        "launch",
-        "parts",
-        "places",
-        "scalars",
-    )
-
-    def __init__(self, step: Step, device: Device) -> None:
-        self.parts, self.kernel, self.geometries, self.places, self.scalars, self.first_writes, self.last_uses = step
-        self.backend: Any = device.backend if isinstance(step.kernel, Kernel) else device.cube
-        self.build = builds.start(self.backend, step.kernel) if step.kernel else None
-        self.launch: Launch | None = None
+# A step as the loop unpacks it: its launch (None for a vendor's op), its operands, its scalars, the vendor's op, and
+# its first writes and last uses.
+_Ready = tuple[Launch | None, Sequence[Any], Sequence[int], Any, Sequence[tuple[int, int]], Sequence[int]]
 
 
 class Plan:
     def __init__(self, schedule: Schedule, context: Context) -> None:
-        self.schedule, self.seconds = schedule, schedule.seconds
-        self.fresh, self.constants, self._inputs = schedule.fresh, list(schedule.constants), schedule.inputs
-        self.steps = [ReadyStep(step, context.device) for step in schedule.steps]
-        self.gemms = sum(
-            [
-                isinstance(part, Vendor) and part.is_product
-                for step in schedule.steps
-                if not step.kernel
-                for part in step.parts
-            ]
-        )
+        self.schedule, self.seconds, self.constants = schedule, schedule.seconds, list(schedule.constants)
+        self._builds = [step.kernel and builds.start(backend_of(step, context), step.kernel) for step in schedule.steps]
+        vendors: list[Any] = [step.parts[0] for step in schedule.steps if not step.kernel]
+        self.gemms = sum([vendor.is_product for vendor in vendors])
+        self._steps: list[_Ready] = []
         self.is_ready = False
 
     def prepare(self, context: Context) -> Refusal | None:
         """Binds the kernels, or says why they cannot be had."""
         options, report = context.options, context.report
-        needed = list(dict.fromkeys([step.build for step in self.steps if step.build]))
+        needed = list(dict.fromkeys(filter(None, self._builds)))
         # Eager's last bits can differ from a kernel's, so in deterministic mode timing must not choose between them.
         if options.compile == "blocking" or options.verify or torch.are_deterministic_algorithms_enabled():
             start = perf_counter()
-            builds.finish(needed)
+            try:
+                builds.finish(needed)
+            except builds.Unbuilt as unbuilt:
+                unbuilt.context = context
+                raise
             report.compile_seconds += perf_counter() - start
         is_done = all(build.future.done() for build in needed)
         report.compiles += sum([build.count_compile() for build in needed])
@@ -74,52 +56,85 @@ class Plan:
             if error := build.future.exception():
                 builds.report_failure(context.device.backend, error)
                 return Refusal.BUILD_FAILED
-        for step in self.steps:
-            if step.build:
-                program, geometries = step.build.future.result(), step.geometries
-                step.launch = program.bind(*geometries) if len(geometries) == 1 else program.bind_jobs(geometries)
+        self._steps = list(map(_ready, self.schedule.steps, self._builds))
         self.is_ready = True
         return None
 
     def run(self, memory: Memory, numbers: list[Any], context: Context) -> None:
-        """If a launch fails, torch ops do the work that is left before the error is passed on."""
-        storages, numbers = memory.storages, numbers + self.constants
-        addresses = {slot: address_of(storages[slot]) + memory.bases[slot] for slot in self._inputs}
+        """If a step fails, all the work that can still be done is done before an error is passed on."""
+        numbers = numbers + self.constants
+        addresses = memory.addresses(self.schedule.inputs)
         addresses[IOTA] = 0
         is_watched = is_profiling() or context.options.synchronize
-        failure: Exception | None = None
-        for step in self.steps:
-            for slot, nbytes in step.first_writes:
-                addresses[slot] = memory.provide(slot, nbytes)
-            launch = None if failure else step.launch
+        steps = list(self._watched(context)) if is_watched else self._steps
+        remaining = iter(steps)
+        try:
+            _run_steps(remaining, memory, addresses, numbers, context)
+        except Exception as error:
+
+            def run_alone(position: int) -> None:
+                _run_steps([(*steps[position][:4], (), ())], memory, addresses, numbers, context)
+
+            recovery = Recovery(self.schedule, memory, addresses, numbers, run_alone)
+            recovery.finish(len(steps) - length_hint(remaining) - 1, error)
+
+    def _watched(self, context: Context) -> Iterator[_Ready]:
+        for step, (launch, *rest) in zip(self.schedule.steps, self._steps, strict=True):
+            yield launch and partial(_watch, launch, step.kernel.name, context), *rest  # type: ignore[misc]
+
+
+def backend_of(step: Step, context: Context) -> Any:
+    return context.device.backend if isinstance(step.kernel, Kernel) else context.device.cube
+
+
+def _run_steps(
+    steps: Iterable[_Ready], memory: Memory, addresses: dict[int, int], numbers: list[Any], context: Context
+) -> None:
+    storages, provide, tensors_of, number_at = memory.storages, memory.provide, memory.tensors, numbers.__getitem__
+    launches, kernel_seconds, vendor_seconds = 0, 0.0, 0.0
+    try:
+        for launch, operands, scalars, run, first_writes, last_uses in steps:
+            for slot, nbytes in first_writes:
+                addresses[slot] = provide(slot, nbytes)
+            values: Any = scalars and list(map(number_at, scalars))
             if launch:
-                pointers = [addresses[slot] + offset for slot, offset in step.places]
-                scalars = [numbers[slot] for slot in step.scalars]
-                try:
-                    if is_watched:
-                        _watch(launch, step.kernel.name, pointers, scalars, context)
-                    else:
-                        context.report.launches += launch(pointers, scalars)
-                except Exception as error:
-                    failure, launch = error, None
-            for work in () if launch else step.parts:
-                self._run_in_torch(work, memory, [numbers[slot] for slot in work.scalars])
-            for slot in step.last_uses:
+                pointers = [addresses[slot] + offset for slot, offset in operands]
+                start = perf_counter()
+                launches += launch(pointers, values)
+                kernel_seconds += perf_counter() - start
+            else:
+                tensors = tensors_of(operands)
+                start = perf_counter()
+                run(tensors.pop(), tensors, values)
+                vendor_seconds += perf_counter() - start
+                del tensors
+            for slot in last_uses:
                 del storages[slot]
-        if failure:
-            raise failure
-
-    def _run_in_torch(self, work: Work, memory: Memory, scalars: list[Any]) -> None:
-        if isinstance(work, KernelCall):
-            interpret(work.kernel, list(map(memory.tensor, work.views)), scalars)
-            return
-        if work.store.buffer not in memory.storages:  # A mixed kernel would not have stored it.
-            memory.provide(work.store.buffer, self.fresh[work.store.buffer])
-        (work.run or gemm.multiply)(memory.tensor(work.store), list(map(memory.tensor, work.loads)), scalars)
+    finally:
+        report = context.report
+        report.launches += launches
+        report.kernel_seconds += kernel_seconds
+        report.vendor_seconds += vendor_seconds
 
 
-def _watch(launch: Launch, name: str, pointers: list[int], scalars: list[Any], context: Context) -> None:
+def _ready(step: Step, build: builds.Build | None) -> _Ready:
+    if build:
+        launch = _bind(build.future.result(), step.geometries)
+        return launch, step.places, step.scalars, None, step.first_writes, step.last_uses
+    vendor: Any = step.parts[0]
+    windows = [window_of(view) for view in (*vendor.loads, vendor.store)]
+    return None, windows, step.scalars, vendor.run or gemm.multiply, step.first_writes, step.last_uses
+
+
+@lru_cache(maxsize=MAX_LAUNCHES)
+def _bind(program: Any, geometries: tuple[Any, ...]) -> Launch:
+    """A model's layers launch the same kernels on the same sizes."""
+    return program.bind(*geometries) if len(geometries) == 1 else program.bind_jobs(geometries)
+
+
+def _watch(launch: Callable[..., int], name: str, context: Context, pointers: list[int], scalars: list[Any]) -> int:
     with profiler_range(name):
-        context.report.launches += launch(pointers, scalars)
+        launches = launch(pointers, scalars)
         if context.options.synchronize:
             context.device.synchronize()
+    return launches

@@ -6,30 +6,42 @@ from typing import Any
 import torch
 
 from npufuse.backends.interpreter import TORCH_DTYPES, evaluate, store
-from npufuse.engine.batch import Batch, Memory, place
+from npufuse.engine.batch import Batch
 from npufuse.engine.calls import Call
 from npufuse.engine.gemm import multiply
+from npufuse.engine.losses import Losses
+from npufuse.engine.memory import Memory
+from npufuse.engine.planning import Places, place
 from npufuse.ir.axes import reduced_axes
 from npufuse.ir.expr import Array, Scalar
 from npufuse.ir.stage import Stage
 
-Places = dict[int, tuple[int, int]]
-
 
 def replay(batch: Batch, memory: Memory) -> Iterator[Call]:
-    """Yields each call when it has run. A result that nobody holds gets memory until its last reader has run."""
-    kept = set(memory.storages)
+    """Yields each call when it has run. A result that nobody holds gets memory until its last reader has run.
+
+    If a call fails, all that do not depend on it still run, and then its error is raised.
+    """
+    kept, losses = set(memory.storages), Losses(memory, batch.fresh)
     last_users = {batch.slots[buffer]: call for call in batch.calls for buffer in call.buffers}
     for call in batch.calls:
-        places = batch.places(call)
+        places, error = batch.places(call), None
         for slot, _ in places.values():
             if slot not in memory.storages:
-                memory.provide(slot, batch.fresh[slot])
-        run_eagerly(call, places, memory)
+                losses.provide(slot)
+        is_lost = losses.failure and any(losses.include(place(view, places)) for view in call.signature.views)
+        if not is_lost:
+            try:
+                run_eagerly(call, places, memory)
+            except Exception as raised:
+                error = raised
+        if is_lost or error:
+            losses.add([place(view, places) for view in call.signature.stores], error)
         yield call
         for slot, _ in places.values():
             if slot not in kept and last_users[slot] is call:
                 memory.storages.pop(slot, None)
+    losses.raise_failure()
 
 
 def run_eagerly(call: Call, places: Places, memory: Memory) -> None:
