@@ -19,7 +19,7 @@ LAYERS = [
     ["capture"],
     ["guards"],
     ["api"],
-    ["comparison", "testing"],
+    ["comparison", "compiled", "testing"],
     ["cli", "pytest_plugin"],
     ["__init__", "__main__"],
 ]

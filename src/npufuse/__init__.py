@@ -10,14 +10,16 @@ if TYPE_CHECKING:
     from npufuse.api import eager, flush, fusion
     from npufuse.api.extension import pointwise
     from npufuse.comparison import Comparison, compare
+    from npufuse.compiled.accelerate import register_with_accelerate
+    from npufuse.compiled.backend import compiled_report
     from npufuse.engine.verify import VerificationError
     from npufuse.ops.named import mul_add, swiglu
     from npufuse.refusal import Flush, Refusal
     from npufuse.report import Report
 
 __all__ = [
-    "Comparison", "Flush", "Refusal", "Report", "VerificationError", "__version__", "compare", "eager", "flush",
-    "formula", "fusion", "mul_add", "pointwise", "swiglu",
+    "Comparison", "Flush", "Refusal", "Report", "VerificationError", "__version__", "compare", "compiled_report",
+    "eager", "flush", "formula", "fusion", "mul_add", "pointwise", "register_with_accelerate", "swiglu",
 ]  # fmt: skip
 
 # Pytest loads this package in every run, and `doctor` must work where torch cannot be imported, so names load on use.
@@ -27,6 +29,8 @@ _HOMES = {
     "fusion": "api",
     "compare": "comparison",
     "Comparison": "comparison",
+    "compiled_report": "compiled.backend",
+    "register_with_accelerate": "compiled.accelerate",
     "pointwise": "api.extension",
     "VerificationError": "engine.verify",
     "mul_add": "ops.named",

@@ -1,10 +1,10 @@
 """Every private name of torch that npufuse uses. tests/test_torch_private.py pins what each is relied on to do."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy
@@ -33,6 +33,12 @@ empty_strided_cpu: Callable[..., torch.Tensor] = _C._dynamo.guards._empty_stride
 # The guards wrap the subclasses' methods, so these stay unguarded.
 storage_of: Callable[[torch.Tensor], torch.UntypedStorage] = _C.TensorBase.untyped_storage
 address_of: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr
+pointer_of: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
+
+# A tensor on the same storage, from a shape, strides and an offset past the first element. It skips the dispatcher, so
+# it checks no bounds and shares no version counter.
+reinterpret: Callable[..., torch.Tensor] = _C._dynamo.guards._reinterpret_tensor
+is_zero_tensor: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor
 
 functions_unseen: Callable[[], Any] = _C.DisableTorchFunction
 
@@ -277,3 +283,51 @@ def hide_from_dynamo(*functions: Any, with_callees: bool = True) -> None:
 def overload_of(op: Any) -> Any:
     """The overload that a `torch.library.custom_op`, or a packet with a default one, stands for."""
     return op.default if isinstance(op, torch._ops.OpOverloadPacket) else getattr(op, "_opoverload", op)
+
+
+_ABOVE_KERNELS = reduce(
+    _C.DispatchKeySet.add,
+    [key for name, key in _KEY.__members__.items() if name.startswith("Autocast")],
+    _C.DispatchKeySet(_KEY.ADInplaceOrView).add(_KEY.AutogradFunctionality).add(_KEY.AutogradOther),
+)
+
+# A context without autograd, autocast or version counters. Unlike `plain_kernels`, it keeps lazy signs and subclasses.
+below_autograd: Callable[[], Any] = partial(_C._ExcludeDispatchKeyGuard, _ABOVE_KERNELS)
+
+
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test that other tensors, no two of them one object, have the types, dtypes, devices, lazy signs, shapes
+    and strides of these."""
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def trace_to_aten(module: Any, inputs: list[Any], compiler: Callable[..., Any], partitioner: Callable[..., Any]) -> Any:
+    """AOTAutograd with no decompositions. Each graph that it gives `compiler` ends by copying to its mutated inputs.
+
+    What `compiler` returns is called with one list of inputs, and may empty it.
+    """
+    from torch._dynamo.backends.common import aot_autograd
+
+    def boxed(graph: Any, examples: list[Any]) -> Any:
+        run: Any = partial(compiler(graph, examples))
+        run._boxed_call = True
+        return run
+
+    trace = aot_autograd(fw_compiler=boxed, partition_fn=partitioner, keep_inference_input_mutations=True)
+    return trace(module, inputs)
+
+
+def partition(joint: Any, *args: Any, **kwargs: Any) -> Any:
+    """The split that saves the fewest bytes. It saves a tensor in place of its views, and merges no equal calls: its
+    list of the random ops, which must not be merged, is incomplete."""
+    from torch._functorch import config, partitioners
+
+    with config.patch(cse=False, recompute_views=True):  # type: ignore[attr-defined]
+        return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
+def forbid_recomputation(node: Any) -> None:
+    """`partition` then does not compute this node of the forward pass again in the backward one."""
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)

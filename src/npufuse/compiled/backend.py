@@ -1,0 +1,58 @@
+"""What Dynamo calls. It finds `compile_graph` through the `torch_dynamo_backends` entry point."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from npufuse.choices import environment_switch
+from npufuse.compiled.graph import Caller, CompiledGraph, outside_blocks
+from npufuse.compiled.rewrite import is_view
+from npufuse.lower.options import Options, parse
+from npufuse.report import Report
+from npufuse.torch_private import forbid_recomputation, partition, trace_to_aten
+
+aten: Any = torch.ops.aten
+
+_CALLER = 'torch.compile(backend="npufuse")'
+
+
+def compile_graph(
+    module: GraphModule, inputs: list[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    if mode not in (None, "default"):
+        raise ValueError(f"mode={mode!r} belongs to Inductor, and means nothing to {_CALLER}.")
+    parsed = parse(options or {}, _CALLER, without=("poison", "enabled"))
+    if environment_switch("NPUFUSE_DISABLE"):
+        return module.forward
+    return trace_to_aten(module, inputs, partial(_compile, parsed, Caller()), _partition)
+
+
+def compiled_report(*, reset: bool = False) -> Report:
+    """What code compiled with `backend="npufuse"` has done outside any block, in this process or since a `reset`."""
+    report = copy.deepcopy(outside_blocks.report)
+    if reset:
+        outside_blocks.report = Report()
+    return report
+
+
+def _compile(options: Options, caller: Caller, module: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
+    return CompiledGraph(module, options, caller).run
+
+
+def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Splits forward from backward, which may compute cheap values again rather than save them.
+
+    The gradient of `max` and its kin goes where the input equals the result. A second computation could differ in the
+    last bit, if only one of the two is fused, and then nothing would be equal. So such an input is saved.
+    """
+    for comparison in joint.graph.find_nodes(op="call_function", target=aten.eq.Tensor):
+        for node in comparison.all_input_nodes:
+            while is_view(node.target) or node.target in (aten.abs.default, aten._to_copy.default):
+                node = node.all_input_nodes[0]
+            if node.op == "call_function":
+                forbid_recomputation(node)
+    return partition(joint, *args, **kwargs)
