@@ -10,7 +10,8 @@ ROOT = Path(npufuse.__file__).parent
 
 # A module may import from its own entry and from the rows above it, but not from its neighbours in a row.
 LAYERS = [
-    ["version", "refusal", "choices", "forks", "torch_private"],
+    ["version", "refusal", "choices", "forks", "torch_private", "closeness", "peak_memory"],
+    ["verdict"],
     ["ir", "settings", "report"],
     ["formula"],
     ["schedule", "backends"],

@@ -1,9 +1,12 @@
 """Times a function eager against fused, and checks that the two agree."""
 
 import copy
+import difflib
+import inspect
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, is_dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -12,11 +15,13 @@ import torch
 
 from npufuse.api import fusion
 from npufuse.capture.census import Census
+from npufuse.closeness import agreement
+from npufuse.peak_memory import peak_bytes
 from npufuse.report import Report
+from npufuse.settings import OPTIONS
 from npufuse.torch_private import flatten
 
-# The largest relative error of a tensor, as a whole, that counts as agreeing: by the bytes of one real number.
-_AGREEMENT = {2: 1e-2, 4: 1e-4, 8: 1e-9}
+Arguments = tuple[tuple, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Comparison:
     error: float | None  # The largest relative error of a returned tensor. None if nothing could be compared.
     agrees: bool | None
     report: Report  # Of one fused call.
+    eager_peak_bytes: int | None = None  # How far memory rose during one call. None where that cannot be measured.
+    fused_peak_bytes: int | None = None
 
     @property
     def ceiling(self) -> float:
@@ -39,44 +46,54 @@ class Comparison:
             verdict = "were not compared: the function returns no numbers, or other ones on each eager call"
         else:
             verdict = f"{'agree' if self.agrees else 'DIFFER'} (relative error {self.error:.1e})"
+        memory = ""
+        if self.eager_peak_bytes is not None and self.fused_peak_bytes is not None:
+            eager, fused = self.eager_peak_bytes / 2**20, self.fused_peak_bytes / 2**20
+            memory = f"Peak memory of a call: eager {eager:,.1f} MiB, fused {fused:,.1f} MiB\n"
         return (
             f"eager {self.eager_seconds * 1e3:.2f} ms, fused {self.fused_seconds * 1e3:.2f} ms: {self.speedup:.2f}x\n"
             f"{self.fusable_share:.0%} of eager's time is fusable, so fusion can reach {self.ceiling:.2f}x at most\n"
-            f"The results {verdict}.\n{self.report}"
+            f"{memory}The results {verdict}.\n{self.report}"
         )
 
 
-def compare(function: Callable[..., Any], *args: Any, rounds: int = 9, **options: Any) -> Comparison:
-    """Calls `function(*args)` eagerly and in `fusion(**options)`, in turn.
+def compare(
+    function: Callable[..., Any], *args: Any, rounds: int = 9, kwargs: Mapping[str, Any] | None = None, **keywords: Any
+) -> Comparison:
+    """Calls `function(*args)` eagerly and in a `fusion` block, in turn.
 
-    Each side works on its own deep copy of `args`, so pass a model and its optimizer as arguments and they are left
-    as they were. State that the function reaches otherwise is shared, and changes with every call.
+    keywords: the options of `fusion` go to the block, and any others to the function.
+    kwargs: keywords for the function, whatever their names.
+
+    Each side works on its own deep copy of the arguments, so pass a model and its optimizer as arguments and they are
+    left as they were. State that the function reaches otherwise is shared, and changes with every call.
     """
     if isinstance(rounds, bool) or not isinstance(rounds, int) or rounds < 1:
         raise ValueError(f"rounds cannot be {rounds!r}. It is a whole number, 1 or more.")
-    block = fusion(**options)
+    if not isinstance(kwargs, Mapping | None):
+        raise ValueError(f"kwargs cannot be {kwargs!r}. It is a dictionary of the function's keyword arguments.")
+    options = {name: keywords.pop(name) for name in list(keywords) if _is_option(name, function)}
+    given = args, {**keywords, **(kwargs or {})}
 
-    def eager(arguments: tuple) -> Any:
-        return function(*arguments)
+    def eager(arguments: Arguments) -> Any:
+        return function(*arguments[0], **arguments[1])
 
-    def fused(arguments: tuple) -> Any:
-        with block:
-            return function(*arguments)
+    fused = fusion(**options)(eager)
+    ours, theirs = _copy(given), _copy(given)
+    expected, actual, again = _seeded(eager, theirs), _seeded(fused, ours), _seeded(eager, _copy(given))
+    has_outcome = agreement(expected, _numbers(given))[0] > 0
+    error, agrees = agreement(actual, expected) if has_outcome and agreement(again, expected)[1] else (None, None)
 
-    ours, theirs = _copy(args), _copy(args)
-    expected, actual, again = _seeded(eager, theirs), _seeded(fused, ours), _seeded(eager, _copy(args))
-    has_outcome = _worst(expected, _numbers(args))[0] > 0
-    error, agrees = _worst(actual, expected) if has_outcome and _worst(again, expected)[1] else (None, None)
-
-    sides = [(eager, theirs), (fused, ours)]
+    sides: list[tuple[Callable[[Arguments], Any], Arguments]] = [(eager, theirs), (fused, ours)]
     laps: dict[Callable[..., Any], list[float]] = {eager: [], fused: []}
     for lap in range(rounds + 1):
         for side, arguments in sides[:: 1 if lap % 2 else -1]:
             seconds = _timed(side, arguments)
             if lap:  # The first warms up.
                 laps[side].append(seconds)
-    with block as report:
-        _kept = function(*ours)  # A result that nothing holds would not be computed.
+    eager_peak, fused_peak = (peak_bytes(partial(side, arguments)) for side, arguments in sides)
+    Report.__init__(fused.report)  # So that it holds one call.
+    fused(ours)
     with Census(_synchronize) as census:
         total = _timed(eager, theirs)
     eager_seconds = statistics.median(laps[eager])
@@ -87,17 +104,29 @@ def compare(function: Callable[..., Any], *args: Any, rounds: int = 9, **options
         min(census.fusable_seconds / max(total - census.overhead_seconds, 1e-9), 1.0),
         error,
         agrees,
-        report,
+        fused.report,
+        eager_peak,
+        fused_peak,
     )
 
 
-def _copy(args: tuple) -> tuple:
+def _is_option(name: str, function: Callable[..., Any]) -> bool:
+    """A near miss counts, so that `fusion` names the typo and no `**kwargs` swallows it."""
+    if name in OPTIONS or not difflib.get_close_matches(name.strip().lower(), OPTIONS, cutoff=0.8):
+        return name in OPTIONS
+    try:
+        return name not in inspect.signature(getattr(function, "forward", function)).parameters
+    except ValueError:  # Torch's own functions have no signature.
+        return True
+
+
+def _copy(args: Arguments) -> Arguments:
     """`deepcopy` refuses tensors that autograd computed, so those are cut from their history."""
     computed = [leaf for leaf in flatten(args)[0] if isinstance(leaf, torch.Tensor) and not leaf.is_leaf]
     return copy.deepcopy(args, {id(leaf): leaf.detach().clone().requires_grad_() for leaf in computed})
 
 
-def _seeded(side: Callable[[tuple], Any], arguments: tuple) -> list[torch.Tensor]:
+def _seeded(side: Callable[[Arguments], Any], arguments: Arguments) -> list[torch.Tensor]:
     """The numbers that two calls return and leave in their arguments. Every side sees the same random stream.
 
     A training step's second loss depends on its first backward pass and update.
@@ -121,30 +150,12 @@ def _numbers(tree: Any) -> list[torch.Tensor]:
     return found
 
 
-def _worst(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> tuple[float, bool]:
-    if [(a.shape, a.dtype) for a in actual] != [(e.shape, e.dtype) for e in expected]:
-        return float("inf"), False
-    errors = [(_relative_error(a.cpu(), e.cpu()), e.dtype.to_real()) for a, e in zip(actual, expected, strict=True)]
-    agrees = all(error <= _AGREEMENT.get(dtype.itemsize, 0) * dtype.is_floating_point for error, dtype in errors)
-    return max((error for error, _ in errors), default=0.0), agrees
-
-
-def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    same = (actual == expected) | (actual.isnan() & expected.isnan())
-    if same.all():
-        return 0.0
-    wide = torch.promote_types(expected.dtype, torch.float64)
-    actual, expected = actual.to(wide), expected.to(wide)
-    error = (actual - expected).masked_fill(same, 0).norm() / expected.nan_to_num(0, 0, 0).norm()
-    return error.nan_to_num(float("inf"), float("inf")).item()
-
-
 def _synchronize() -> None:
     if torch.accelerator.is_available():
         torch.accelerator.synchronize()
 
 
-def _timed(side: Callable[[tuple], Any], arguments: tuple) -> float:
+def _timed(side: Callable[[Arguments], Any], arguments: Arguments) -> float:
     _synchronize()
     start = perf_counter()
     side(arguments)

@@ -1,13 +1,19 @@
 """What a block fused, what it left to PyTorch, and why."""
 
+import re
+import textwrap
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from npufuse.refusal import Aside, Flush, Refusal
+from npufuse.verdict import LABELS, Seconds, Shares, advise, duration, judge
 
-ROWS = 8  # Of each ranking that is printed.
+ROWS = 5  # Of each ranking that is printed.
+WIDTH = 116
+# An op that the vendor's library runs, in a block or not. Those that were graph nodes are in `vendor_seconds` instead.
+_VENDOR_OP = re.compile(r"\w+\.(\w*(mm|mv|matmul|linear|convolution|attention|rnn|lstm)(_\w*)?|conv\w*d|v?dot)\.\w+")
 
 
 @dataclass(slots=True)
@@ -42,6 +48,7 @@ class Report:
     kernel_seconds: float = 0.0  # In generated kernels.
     vendor_seconds: float = 0.0  # In the vendor's kernels, run as graph nodes.
     capture_seconds: float = 0.0  # What having the mode on added to the calls that it saw.
+    times_kernels: bool = True  # False if kernels ran on the simulator, or on a device that was not waited for.
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """A report that an earlier release pickled lacks the newer fields."""
@@ -66,6 +73,41 @@ class Report:
     def run_seconds(self) -> float:
         """The time within flushes that is not their own: a flush is charged its length less the growth of this."""
         return self.compile_seconds + self.kernel_seconds + self.vendor_seconds
+
+    @property
+    def shares(self) -> Shares:
+        """Where the block's time went. They add up to `seconds`, once the block has ended."""
+        left = sum(cost.seconds for _, cost in self.entries(Refusal))
+        vendor = sum(cost.seconds for cause, cost in self.entries(Refusal) if _is_vendor(cause))
+        aside, planning = (sum(cost.seconds for _, cost in self.entries(kind)) for kind in (Aside, Flush))
+        untimed = max(self.seconds - self.run_seconds - left - aside - planning, 0.0)
+        capture = min(self.capture_seconds, untimed)  # An estimate gives way to what was measured.
+        return Shares(
+            kernels=self.kernel_seconds,
+            vendor=self.vendor_seconds + vendor,
+            pytorch=left - vendor,
+            aside=aside,
+            overhead=planning + capture,
+            compiling=self.compile_seconds,
+            rest=untimed - capture,
+        )
+
+    @property
+    def verdict(self) -> str:
+        """Whether fusing paid. Eager is taken to move its extra bytes at the rate of our kernels."""
+        if not self.seconds:
+            return "None, since the report holds no finished block's time."
+        saved = self.kernel_seconds * self.bytes_saved / self.bytes_moved if self.bytes_moved else 0.0
+        return judge(self.shares, saved if self.times_kernels else None)
+
+    @property
+    def advice(self) -> list[str]:
+        """The one or two things most worth doing."""
+        seconds: Seconds = Counter()
+        for cause, cost in self.entries(object):
+            if not _is_vendor(cause):
+                seconds[cause.op, cause.reason] += cost.seconds  # type: ignore[assignment]
+        return advise(self.shares, seconds, self.compiles) if self.seconds else []
 
     def charge(self, cause: tuple[Any, ...], seconds: float, count: int = 1) -> None:
         cost = self.costs.get(cause)
@@ -93,32 +135,44 @@ class Report:
         self.kernel_seconds += inner.kernel_seconds
         self.vendor_seconds += inner.vendor_seconds
         self.capture_seconds += inner.capture_seconds
+        self.times_kernels &= inner.times_kernels
         for cause, cost in inner.costs.items():
             self.charge(cause, cost.seconds, cost.count)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything in the report as plain numbers, strings and lists, the costliest entries first."""
-        return {name: getattr(self, name) for name in _TOTALS} | {
-            name: [
-                {"op": op, "reason": reason.name.lower(), "explanation": str(reason), "line": line}
-                | {"count": cost.count, "seconds": cost.seconds}
-                for (op, reason, line), cost in self.entries(kind)
-            ]
-            for name, kind in (("fallbacks", Refusal), ("flushes", Flush), ("stepped_aside", Aside))
-        }
+        summary = {"shares": self.shares._asdict(), "verdict": self.verdict, "advice": self.advice}
+        return (
+            {name: getattr(self, name) for name in _TOTALS}
+            | summary
+            | {
+                name: [
+                    {"op": op, "reason": reason.name.lower(), "explanation": str(reason), "line": line}
+                    | {"count": cost.count, "seconds": cost.seconds}
+                    for (op, reason, line), cost in self.entries(kind)
+                ]
+                for name, kind in (("fallbacks", Refusal), ("flushes", Flush), ("stepped_aside", Aside))
+            }
+        )
 
     def __str__(self) -> str:
         gemms = f" ({self.gemms:,} of them deferred matrix products)" if self.gemms else ""
         lines = [
-            f"npufuse: {self.ops_fused:,} ops fused into {self.launches:,} launches, {self.ops_eager:,} eager{gemms}",
-            f"  {self.bytes_saved / 1e6:,.1f} MB of memory traffic saved;"
-            f" {self.compiles:,} kernels compiled, {self.compile_seconds:.2f} s waited for kernels",
+            f"npufuse: {self.ops_fused:,} ops fused into {self.launches:,} launches, {self.ops_eager:,} eager{gemms}"
         ]
-        if not self.ops_fused and any(cause.reason is Refusal.TOO_SMALL for cause, _ in self.entries(Refusal)):
-            lines.append("  Nothing was worth fusing: ops this small are faster outside a block.")
-        lines += _table("Left to PyTorch, by time spent there:", self.entries(Refusal))
-        lines += _table("Flushes, by time spent running them:", self.entries(Flush))
+        if self.compiles:
+            lines[0] += f"; {self.compiles:,} kernels compiled"
+        if self.seconds:
+            shares = self.shares
+            lines.append(f"Where {duration(sum(shares))} went:")
+            for name, taken in Counter(shares._asdict()).most_common():
+                if taken:
+                    lines.append(f"  {duration(taken):>10} {taken / sum(shares):8.0%}  {LABELS[name]}")
         lines += _table("Stepped aside:", self.entries(Aside))
+        lines += _table("Left to PyTorch:", self.entries(Refusal))
+        lines += _table("Flushes, with their overhead:", self.entries(Flush))
+        lines.append(textwrap.fill(f"Verdict: {self.verdict}", WIDTH, subsequent_indent="  "))
+        lines += [textwrap.fill(f"  - {text}", WIDTH, subsequent_indent="    ") for text in self.advice]
         return "\n".join(lines)
 
     def entries(self, kind: type) -> list[tuple[Cause, Cost]]:
@@ -136,12 +190,16 @@ class Report:
 _TOTALS = [each.name for each in fields(Report) if each.name != "costs"]
 
 
+def _is_vendor(cause: Cause) -> bool:
+    return isinstance(cause.reason, Refusal) and bool(_VENDOR_OP.fullmatch(cause.op or ""))
+
+
 def _table(title: str, entries: list[tuple[Cause, Cost]]) -> list[str]:
     lines = [title] if entries else []
     for (op, reason, line), cost in entries[:ROWS]:
         what = f"{op}: {reason}" if op else reason
-        lines.append(f"  {cost.seconds * 1e3:9.1f} ms {cost.count:7,}x  {what}{f'  [{line}]' if line else ''}")
+        lines.append(f"  {duration(cost.seconds):>10} {cost.count:7,}x  {what}{f'  [{line}]' if line else ''}")
     if rest := [cost for _, cost in entries[ROWS:]]:
         seconds, count = sum(cost.seconds for cost in rest), sum(cost.count for cost in rest)
-        lines.append(f"  {seconds * 1e3:9.1f} ms {count:7,}x  {len(rest)} more, listed by to_dict()")
+        lines.append(f"  {duration(seconds):>10} {count:7,}x  {len(rest)} more, listed by to_dict()")
     return lines

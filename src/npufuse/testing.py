@@ -1,14 +1,14 @@
 """Checks that a function behaves the same fused as in eager. The `op_parity` fixture is `assert_parity`."""
 
-import os
-import shlex
 import shutil
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from npufuse.api import fusion
+from npufuse.backends.compiler import HostCompiler
 from npufuse.choices import choose
 from npufuse.refusal import Refusal
 from npufuse.report import Report
@@ -20,7 +20,7 @@ Expected = Refusal | str
 def available_backends() -> list[str]:
     """Those of "cpu", "ascend-sim" and "npu" that this machine can run."""
     backends = ["cpu"]
-    if shutil.which(shlex.split(os.environ.get("CXX", "").strip() or "c++")[0]):
+    if shutil.which(HostCompiler("CXX", "c++", (), Path()).command()[0]):
         backends.append("ascend-sim")
     if hasattr(torch, "npu") and torch.npu.is_available():
         backends.append("npu")

@@ -118,3 +118,23 @@ def test_times_and_the_fusable_share_on_a_fake_clock(monkeypatch):
 def test_bad_rounds():
     with pytest.raises(ValueError, match="rounds cannot be 0"):
         npufuse.compare(print, rounds=0)
+
+
+def test_keywords_reach_the_function():
+    def scale(x, *, by, level, **_):
+        return x.mul_(by) + level
+
+    by = torch.full((4,), 2.0)
+    result = npufuse.compare(scale, x=torch.ones(4), by=by, kwargs={"level": 7}, level=1, min_numel=0, rounds=1)
+    assert result.agrees and result.report.ops_fused == 2
+    with pytest.raises(ValueError, match="Did you mean 'min_numel'"):
+        npufuse.compare(scale, torch.ones(4), by=by, min_numle=0)
+
+
+def test_peak_memory():
+    x = torch.ones(9 << 20)
+    result = npufuse.compare(lambda: (x * 2 + 1).sum(), rounds=1, min_numel=0, poison=False)
+    if result.eager_peak_bytes is None:
+        pytest.skip("this sandbox does not let a process reset its peak")
+    assert result.eager_peak_bytes == pytest.approx(2 * x.nbytes, rel=0.1)
+    assert result.fused_peak_bytes < x.nbytes / 2 and "Peak memory of a call: eager 7" in str(result)

@@ -1,9 +1,11 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 import npufuse
 from npufuse import Refusal
 from npufuse.backends.devices import host
+from npufuse.lower.options import parse
 
 
 def reasons(report):
@@ -85,13 +87,19 @@ def test_synchronize_waits_after_each_launch(monkeypatch):
         ({"min_numel": 1.5}, ["min_numel cannot be 1.5"]),
         ({"dump_dir": True}, ["dump_dir cannot be True"]),
         ({"dump_dir": __file__}, ["dump_dir", "File exists"]),
+        ({"dump_dir": "a\0b"}, ["dump_dir cannot be"]),
+        ({"dump_dir": "~no-such-user/graphs"}, ["dump_dir cannot be"]),
+        ({"disable_ops": 3}, ["disable_ops cannot be '3'"]),
+        ({"disable_ops": torch.tensor(3)}, ["disable_ops cannot be tensor(3)"]),
+        ({"disable_ops": "sofmax"}, ["Did you mean 'softmax'", "docs/ops.md"]),
+        ({"enabled": "maybe"}, ["enabled cannot be 'maybe'"]),
         ({"min_numle": 0}, ["Did you mean 'min_numel'", "backend"]),
     ],
 )
 def test_mistakes_are_named(options, words):
     with pytest.raises(ValueError) as error:
         npufuse.fusion(**options)
-    assert all(word in " ".join(str(error.value).split()) for word in words)
+    assert all(word in " ".join(str(error.value).split()) for word in words) and len(str(error.value)) < 400
 
 
 def test_values_as_people_type_them():
@@ -114,3 +122,28 @@ def test_mistyped_variable(monkeypatch):
     monkeypatch.setenv("NPUFUSE_DISABLE", "yse")
     with pytest.raises(ValueError, match=r"NPUFUSE_DISABLE cannot be 'yse'\. Did you mean 'yes'"):
         run()
+
+
+@pytest.mark.parametrize("names", ["softmax, layer_norm", [F.softmax, "torch.nn.functional.layer_norm"]])
+def test_ops_are_named_as_people_write_them(names):
+    with npufuse.fusion(min_numel=0, disable_ops=names) as report:
+        F.layer_norm(torch.randn(4, 8).softmax(-1), (8,))
+    assert {("_softmax", Refusal.DISABLED), ("native_layer_norm", Refusal.DISABLED)} <= reasons(report)
+
+
+def test_a_block_that_is_not_enabled_does_nothing():
+    report = run(enabled=False)
+    assert (report.launches, report.ops_eager) == (0, 0)
+    depth = npufuse.fusion(torch._C._len_torch_dispatch_stack, enabled="no", min_numel=0)
+    assert depth() == 0 and depth.report.launches == 0
+
+
+def test_which_options_fuse_all():
+    asks = [{}, {"level": 1}, {"min_numel": 1 << 30}, {"verify": True}, {"backend": "ascend-sim"}]
+    assert [parse(options).fuses_all for options in asks] == [False, False, True, True, True]
+
+
+def test_a_caller_refuses_options_by_name():
+    with pytest.raises(ValueError, match=r"'Poison' belongs to fusion.. blocks, and means nothing to it"):
+        parse({"Poison": True}, "it", without=["poison"])
+    assert not parse({}, "it", without=["poison"]).poison

@@ -59,15 +59,8 @@ def test_the_printed_report_ranks_by_cost_and_fits_a_screen():
         report.charge((None, reason, None), 1.0)
     lines = str(report).splitlines()
     assert len(lines) <= 24
-    assert "aten.op99.default: npufuse has no formula for this op" in lines[3]
-    assert "92 more" in str(report)
-
-
-def test_it_says_when_nothing_was_worth_fusing():
-    x = torch.randn(576)
-    with npufuse.fusion() as report:
-        (x * x).sum()
-    assert "Nothing was worth fusing" in str(report)
+    assert "aten.op99.default: npufuse has no formula for this op" in lines[2]
+    assert "95 more" in str(report)
 
 
 def test_source_lines():

@@ -46,6 +46,27 @@ def test_run_gives_the_script_what_python_would(tmp_path, monkeypatch):
     assert "State" in expected and python("-m", "npufuse", "run", "exits.py").stdout == expected
 
 
+@pytest.mark.parametrize("name", ["jobs.train", "jobs"])
+def test_run_gives_a_module_what_python_would(name, tmp_path, monkeypatch):
+    (package := tmp_path / "jobs").mkdir()
+    (package / "__init__.py").write_text("import sys; SEEN = sys.argv[:]")
+    for file in ("train.py", "__main__.py"):
+        (package / file).write_text(
+            "import sys\nfrom . import SEEN\n"
+            "print(SEEN, __file__, __name__, __spec__.name, __package__, sys.argv, sys.path[0])\n"
+        )
+    monkeypatch.chdir(tmp_path)
+    done = python("-m", "npufuse", "run", "--level", "1", "-m", name, "-m", "--verify")
+    assert done.stdout == python("-m", name, "-m", "--verify").stdout != "" and "npufuse: 0 ops" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["no_such", "no_such.train", "train.py", "json.no_such", "email", ".", "sys"])
+def test_run_names_a_missing_module(name, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [])
+    assert main(["run", "-m", name]) == 2
+    assert capsys.readouterr().err.startswith(f"npufuse: there is no module '{name}")
+
+
 def test_run_under_torchrun(script):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]

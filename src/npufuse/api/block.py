@@ -6,9 +6,12 @@ import textwrap
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+import torch
+
 from npufuse.api import scope
 from npufuse.api.boundaries import call_site
 from npufuse.api.decorator import decorate
+from npufuse.api.module import fuse_module
 from npufuse.capture.block import Block, open_blocks
 from npufuse.capture.parts import Part
 from npufuse.capture.queue import queue
@@ -21,6 +24,7 @@ from npufuse.torch_private import hide_from_dynamo
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
+Module = TypeVar("Module", bound=torch.nn.Module)
 
 
 class Fused(Protocol[Parameters, Result]):
@@ -57,8 +61,22 @@ class Fusion:
             self._blocks.remove(block)
             scope.leave(block)
 
-    def __call__(self, function: Callable[Parameters, Result]) -> Fused[Parameters, Result]:
-        return decorate(function, self)
+    @overload
+    def __call__(self, function: Module) -> Module: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __call__(self, function: Callable[Parameters, Result]) -> Fused[Parameters, Result]: ...
+
+    def __call__(self, function: Any) -> Any:
+        return fuse_module(function, self) if isinstance(function, torch.nn.Module) else decorate(function, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Open blocks stay behind."""
+        return Fusion, (self._options,)
+
+
+@overload
+def fusion(function: Module, /, **options: Any) -> Module: ...  # type: ignore[overload-overlap]
 
 
 class _Eager(Fusion):

@@ -20,7 +20,7 @@ class Reentrant(Protocol):
     def __exit__(self, *error: object) -> None: ...
 
 
-class _Runner:
+class Runner:
     def __init__(self, block: Reentrant) -> None:
         self.block, self.total = block, Report()
         self._home = Part("the function")  # Its children are the function's calls, by the size of their arguments.
@@ -56,14 +56,14 @@ class _Runner:
                 resume, value = steps.throw, error
 
 
-hide_from_dynamo(_Runner.call, with_callees=False)
+hide_from_dynamo(Runner.call, with_callees=False)
 
 
 def decorate(function: Callable[..., Any], block: Reentrant) -> Any:
     """The result is of the same kind as `function`, since frameworks ask `inspect` how to call it."""
     if isinstance(function, types.MethodType):  # `deepcopy` and LR schedulers bind a method's function anew.
         return types.MethodType(decorate(function.__func__, block), function.__self__)
-    runner = _Runner(block)
+    runner = Runner(block)
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         return runner.call(function, *args, **kwargs)
@@ -93,7 +93,7 @@ def decorate(function: Callable[..., Any], block: Reentrant) -> Any:
         (inspect.isasyncgenfunction, async_generator),
     )
     fused: Any = next((wrapper for is_kind, wrapper in kinds if is_kind(function)), plain)
-    # A module's attributes are its state, and a copy would go stale.
+    # A callable object's attributes are its state, and a copy would go stale.
     functools.update_wrapper(fused, function, updated=("__dict__",) if inspect.isroutine(function) else ())
     fused.report = runner.total
     return fused

@@ -7,7 +7,6 @@ from typing import Any
 
 from npufuse import torch_private as private
 from npufuse.lower import foreach, registry
-from npufuse.ops import matmul
 
 
 @cache
@@ -15,7 +14,7 @@ def _is_fusable(op: Any) -> bool:
     if not isinstance(op, private.OpOverload):
         return False
     form = registry.find(op)
-    return form.declaration.lower.__module__ != matmul.__name__ if form else foreach.find(op) is not None
+    return not form.declaration.is_vendor if form else foreach.find(op) is not None
 
 
 class Census(private.LightMode):

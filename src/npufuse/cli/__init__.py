@@ -20,6 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     for option in OPTIONS.values():
         action = f"store_{str(not option.default).lower()}" if isinstance(option.default, bool) else "store"
         run.add_argument(option.flag, dest=option.name, action=action, help=option.meaning.replace("`", ""))
+    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as in `python -m`")
     run.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT [ARGS]")
 
     cache = commands.add_parser("cache", help="show the kernel cache, or clear it")

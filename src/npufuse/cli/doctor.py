@@ -1,7 +1,6 @@
 """Says what npufuse needs of this machine, what is there, and how to mend what is not."""
 
 import platform
-import subprocess
 import tempfile
 from importlib import import_module
 from pathlib import Path
@@ -49,12 +48,7 @@ def _torch() -> str:
 def _compiler(variable: str, default: str, suffix: Literal[".c", ".cpp"]) -> str:
     """Builds and loads an empty library, and gives the compiler's version."""
     with tempfile.TemporaryDirectory() as empty:
-        compiler = HostCompiler(variable, default, (), Path(empty))
-        compiler.library("int npufuse_doctor;\n", suffix)
-    command = compiler.command()
-    return (
-        subprocess.run([*command, "--version"], capture_output=True, text=True).stdout.partition("\n")[0] or command[0]
-    )
+        return HostCompiler(variable, default, (), Path(empty)).version(suffix)
 
 
 def _cache() -> str:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from npufuse.closeness import describe, is_close, largest, tolerance
 from npufuse.engine.batch import Batch, Memory, place
 from npufuse.engine.calls import Call, Context
 from npufuse.engine.plan import Plan
@@ -20,14 +21,6 @@ from npufuse.ir.view import View
 from npufuse.report import Report
 
 logger = logging.getLogger("npufuse")
-
-# The relative and absolute tolerances of `torch.testing.assert_close`.
-_TOLERANCES = {
-    torch.float16: (1e-3, 1e-5),
-    torch.bfloat16: (1.6e-2, 1e-5),
-    torch.float32: (1.3e-6, 1e-5),
-    torch.float64: (1e-7, 1e-7),
-}
 
 
 class VerificationError(AssertionError):
@@ -71,8 +64,8 @@ def _differences(
     for call, view in reversed(stores):
         ours, theirs = actual.tensor(view).cpu(), expected.tensor(view).cpu()
         # Kernels that share a loop may sum in another order, which shows against the largest element only.
-        slack = 8 * _tolerance(theirs)[0] * _largest(theirs) if fused_only else 0.0
-        if detail := _describe(ours, theirs, _is_close(ours, theirs, slack)):
+        slack = 8 * tolerance(theirs.dtype)[0] * largest(theirs) if fused_only else 0.0
+        if detail := describe(ours, theirs, is_close(ours, theirs, slack)):
             yield _Difference(call, detail + ", though only when it is fused with the ops before it" * fused_only)
 
 
@@ -98,40 +91,14 @@ def _first_faulty_op(batch: Batch, memory: Memory) -> _Difference | None:
         alone.run(memory.fork(), batch.numbers, context)
         for view in stores:
             ours, theirs = (each.tensor(place(view, places)).cpu() for each in (memory, eager))
-            is_right = _is_close(ours, theirs)
+            is_right = is_close(ours, theirs)
             if view.buffer in exact and ours.is_floating_point():
                 truth = exact[view.buffer].cpu()
-                is_right |= _is_close(ours, truth, 2 * _largest(theirs.double() - truth))
-            if detail := _describe(ours, theirs, is_right):
+                is_right |= is_close(ours, truth, 2 * largest(theirs.double() - truth))
+            if detail := describe(ours, theirs, is_right):
                 return _Difference(call, detail)
     return None
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu().to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
-
-
-def _tolerance(tensor: torch.Tensor) -> tuple[float, float]:
-    return _TOLERANCES.get(tensor.dtype, (0.0, 0.0))
-
-
-def _largest(tensor: torch.Tensor) -> float:
-    return tensor.double().nan_to_num(0, 0, 0).abs().max().item()
-
-
-def _is_close(ours: torch.Tensor, theirs: torch.Tensor, slack: float = 0.0) -> torch.Tensor:
-    if not ours.is_floating_point():
-        return ours == theirs
-    relative, absolute = _tolerance(ours)
-    return torch.isclose(ours.double(), theirs.double(), relative, absolute + slack, equal_nan=True)
-
-
-def _describe(ours: torch.Tensor, theirs: torch.Tensor, is_right: torch.Tensor) -> str | None:
-    if is_right.all():
-        return None
-    errors = (ours.double() - theirs.double()).abs().nan_to_num(torch.inf).masked_fill(is_right, -1)
-    index = tuple(int(position) for position in torch.unravel_index(errors.argmax(), errors.shape))
-    return (
-        f"{int((~is_right).sum())} of {ours.numel()} elements differ, and the worst, at index {list(index)},"
-        f" is {ours[index].item()} where eager has {theirs[index].item()}"
-    )

@@ -1,0 +1,33 @@
+"""How far memory rises during a call."""
+
+import ctypes
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+
+def peak_bytes(call: Callable[[], object]) -> int | None:
+    """The accelerator's memory if tensors are on one, or else the process's. Either's recorded peak is reset.
+
+    None where Linux does not let a process reset its peak, as in some sandboxes.
+    """
+    if torch.accelerator.is_available() and (device := torch.get_device_module()).memory_allocated():
+        device.reset_peak_memory_stats()
+        before = device.memory_allocated()
+        call()
+        return device.max_memory_allocated() - before
+    ctypes.CDLL(None).malloc_trim(0)  # Freed memory that is still resident would be reused unseen.
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        call()
+        return None
+    before = _status("VmRSS")
+    call()
+    return max(_status("VmHWM") - before, 0)
+
+
+def _status(field: str) -> int:
+    return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10

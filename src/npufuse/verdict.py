@@ -1,0 +1,112 @@
+"""Judges from a block's times whether fusing paid, and what is most worth doing next."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from npufuse.refusal import Aside, Flush, Refusal
+
+LEAST_SHARE = 0.05  # Of the block's time. Anything smaller is worth no advice, and is within the estimate's error.
+MOST_ADVICE = 2
+
+Seconds = Counter[tuple[str | None, Refusal | Flush | Aside]]  # By the name of an op or a part, and reason.
+
+
+class Shares(NamedTuple):
+    """A block's wall time, in seconds."""
+
+    kernels: float
+    vendor: float
+    pytorch: float
+    aside: float
+    overhead: float
+    compiling: float
+    rest: float
+
+
+LABELS = {
+    "kernels": "generated kernels",
+    "vendor": "vendor ops: matrix products, convolutions, attention",
+    "pytorch": "other ops left to PyTorch",
+    "aside": "plain PyTorch, where npufuse stepped aside",
+    "overhead": "npufuse's overhead: capture (estimated) and planning",
+    "compiling": "compiling and loading kernels",
+    "rest": "outside any op: Python, autograd, imports, I/O",
+}
+
+_COMPILE_IT = 'torch.compile(model, backend="npufuse"), which runs no Python per op'
+_TOO_SMALL = f"Give each call more work, as with a larger batch, or try {_COMPILE_IT}."
+_VENDOR = "No fusion speeds those up. Lower precision (torch.autocast) can, on hardware that has it."
+_REMEDIES: dict[Refusal | Flush | Aside, str] = {
+    Aside.SMALL_OPS: _TOO_SMALL,
+    Aside.NOTHING_TO_FUSE: "torch.profiler shows which of PyTorch's kernels take that time.",
+    Aside.REQUESTED: "Try it without, if its tensors are large.",
+    Refusal.TOO_SMALL: _TOO_SMALL,
+    Refusal.UNSUPPORTED_OP: "Write it with ops that fuse (docs/ops.md), or declare it with npufuse.pointwise.",
+    Refusal.FUSED_OPTIMIZER: "Leave it as it is.",
+    Refusal.DISABLED: "Let it fuse.",
+    Refusal.LEVEL: "Use level=2.",
+    Refusal.NOT_CONTIGUOUS: "Use level=2.",
+    Refusal.INNER_STRIDE: "Make its operands contiguous once, ahead of the loop.",
+    Refusal.SHARED_MEMORY: "Clone its tensors once, ahead of the loop.",
+    Refusal.OTHER_MODE: "Open the block outside that mode.",
+    Refusal.BUILD_FAILED: "Run `python -m npufuse doctor`.",
+    Refusal.CHIP: "Run `python -m npufuse doctor`.",
+    Refusal.STILL_BUILDING: "The next run finds the kernels in the cache.",
+}
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
+
+
+def judge(shares: Shares, saved_seconds: float | None) -> str:
+    """saved_seconds: how much longer eager's kernels would have taken, or None if ours were not timed."""
+    if saved_seconds is None:
+        return (
+            "None on speed. These are the host's times, and the kernels ran on the simulator or were not waited for."
+            " On an NPU, npufuse.compare measures it."
+        )
+    running = sum(shares) - shares.compiling
+    speed = (running + saved_seconds - shares.overhead) / running if running > 0 else 1.0
+    if abs(speed - 1) < LEAST_SHARE:
+        outcome = "About eager's speed"
+    else:
+        outcome = f"Probably {'faster' if speed > 1 else 'slower'} than eager (roughly {speed:.1f}x its speed)"
+    if shares.compiling >= LEAST_SHARE * sum(shares):
+        outcome += f", apart from {duration(shares.compiling)} of waiting for kernels"
+    cost = f"for {duration(shares.overhead)} of overhead"
+    if shares.kernels:
+        balance = f"By the memory traffic avoided, fusing {'saved' if saved_seconds >= 0 else 'lost'} some"
+        return f"{outcome}. {balance} {duration(abs(saved_seconds))}, {cost}. npufuse.compare measures it."
+    if shares.aside:
+        return f"{outcome}. npufuse stepped aside for {shares.aside / sum(shares):.0%} of the time, {cost}."
+    return f"{outcome}. Nothing was worth fusing, {cost}."
+
+
+def advise(shares: Shares, seconds: Seconds, compiles: int) -> list[str]:
+    """The remedies for the largest shares of time."""
+    total = sum(shares)
+    ranked = sorted(_candidates(shares, seconds, compiles), reverse=True)[:MOST_ADVICE]
+    return [f"{taken / total:.0%} {text}" for taken, text in ranked if taken >= LEAST_SHARE * total > 0]
+
+
+def _candidates(shares: Shares, seconds: Seconds, compiles: int) -> Iterator[tuple[float, str]]:
+    yield shares.vendor, f"went to matrix products, convolutions and attention. {_VENDOR}"
+    if compiles:
+        yield shares.compiling, 'went to compiling. Later runs use the cache, and compile="background" does not wait.'
+    yield shares.rest, "passed outside any op. Judge a block around the hot loop alone, and profile its Python."
+
+    flushes = Counter({cause: taken for cause, taken in seconds.items() if isinstance(cause[1], Flush)})
+    (op, reason), taken = (flushes.most_common(1) or [((None, Flush.BLOCK), 0)])[0]
+    if taken > shares.overhead / 4 and reason in (Flush.HOST_READ, Flush.REQUESTED):
+        remedy = f"Each {op or 'read or flush()'} runs the queue, so do that less often."
+    else:
+        remedy = f"Use the default options, put npufuse.eager() around code with small tensors, or try {_COMPILE_IT}."
+    yield shares.overhead, f"was npufuse's overhead. {remedy}"
+
+    for reason in dict.fromkeys(reason for _, reason in seconds if not isinstance(reason, Flush)):
+        names = Counter({name: taken for (name, other), taken in seconds.items() if other is reason})
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        remedy = _REMEDIES.get(reason, "")
+        yield names.total(), f"went to {names.most_common(1)[0][0]}{others}, unfused: {reason}. {remedy}".rstrip()
