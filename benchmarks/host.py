@@ -1,52 +1,70 @@
-"""What a block costs on the host, and the size from which that pays."""
+"""What npufuse costs on the host, and the size from which that pays."""
 
 import functools
 import itertools
 from collections.abc import Iterator
 
 import torch
-from timing import Laps, PassThrough, Row, check, within
+from models import thin_llama
+from timing import Figure, Laps, PassThrough, Step, check, figure, seeded, within
 
 import npufuse
 
-CHAINS = 50  # In one block.
+
+def training_step() -> Iterator[Figure]:
+    """A 12-layer Llama so thin that its kernels take next to no time."""
+
+    def trainer(lengths: Iterator[int]) -> Step:
+        model = seeded(thin_llama, 12)
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+
+        def step() -> torch.Tensor:
+            tokens = torch.arange(next(lengths))[None]
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        return step
+
+    same = itertools.repeat(24)
+    steps = {
+        "eager": trainer(same),
+        "Default options": npufuse.fusion(trainer(same)),
+        "A mode that only calls each op": within(PassThrough, trainer(same)),
+        "Everything captured": npufuse.fusion(trainer(same), min_numel=0),
+        "Everything captured, on a new length": npufuse.fusion(trainer(itertools.count(17)), min_numel=0),
+    }
+    check(steps["Everything captured"](), steps["eager"]())
+    laps = Laps(steps, rounds=11, warm_ups=3)
+    for name in list(steps)[1:]:
+        yield figure(name, f"{laps.speedup('eager', name):.2f} x eager's time", laps.times(name, "eager"))
 
 
-def _chain(x: torch.Tensor, y: torch.Tensor, ops: int = 16) -> torch.Tensor:
-    for _ in range(ops // 4):
-        x = ((x + y) * 0.5 - y).abs()
-    return x
+def empty_block() -> Iterator[Figure]:
+    steps = {
+        "stepped aside": npufuse.fusion(lambda: None),
+        "with the mode on": npufuse.fusion(lambda: None, min_numel=0),
+    }
+    for name, step in steps.items():
+        yield figure(f"An empty block, {name}", f"{Laps({name: step}, rounds=301).median(name) * 1e6:.0f} µs")
 
 
-def _flushed_chains(x: torch.Tensor, y: torch.Tensor, ops: int = 16) -> torch.Tensor:
-    for _ in range(CHAINS):
-        result = _chain(x, y, ops)
-        npufuse.flush()
-    return result
+def break_even() -> Iterator[Figure]:
+    """Fusing against leaving each op to PyTorch, both with the mode on."""
+
+    def chains(x: torch.Tensor, y: torch.Tensor, ops: int) -> None:
+        for _ in range(25):
+            result = x
+            for _ in range(ops // 4):
+                result = ((result + y) * 0.5 - y).abs()
+            npufuse.flush()
+
+    for ops, power in itertools.product((4, 16), (14, 16, 18)):
+        run = functools.partial(chains, *torch.randn(2, 1 << power), ops)
+        laps = Laps({"fused": npufuse.fusion(run, min_numel=0), "unfused": npufuse.fusion(run, min_numel=1 << 40)}, 11)
+        yield figure(f"{ops} ops on {1 << power:,} floats", f"{laps.speedup('fused', 'unfused'):.2f} x unfused speed")
 
 
-def per_op() -> Iterator[Row]:
-    x, y = torch.randn(2, 576)
-    for name, step in {"in an open block": _flushed_chains, "with a block of its own": _chain}.items():
-        run = functools.partial(step, x, y)
-        steps = {
-            "pass-through": within(PassThrough, run),
-            "captured": within(functools.partial(npufuse.fusion, min_numel=0), run),
-            "bypassed": within(npufuse.fusion, run),
-        }
-        check(steps["captured"](), run())
-        laps = Laps(steps, rounds=101)
-        ops = 16 * (CHAINS if step is _flushed_chains else 1)
-        for side in ("captured", "bypassed"):
-            detail = f"{laps.median(side) / ops * 1e6:.1f} us against {laps.median('pass-through') / ops * 1e6:.1f} us"
-            ratio = laps.speedup("pass-through", side)
-            yield Row(f"{side} op, 16-op chain {name}", ratio, "x a pass-through mode's time", detail)
-
-
-def break_even() -> Iterator[Row]:
-    """Fusing against bypassing. The default `min_numel` lies between where the short and the long chain pass 1."""
-    sides = {"fused": 0, "bypassed": 1 << 40}
-    for ops, power in itertools.product((4, 16), range(14, 20)):
-        run = functools.partial(_flushed_chains, *torch.randn(2, 1 << power), ops)
-        laps = Laps({name: npufuse.fusion(min_numel=least)(run) for name, least in sides.items()}, rounds=21)
-        yield Row(f"{ops} ops on {1 << power:,} floats", laps.speedup("fused", "bypassed"), "x bypassing them")
+FIGURES = (training_step, empty_block, break_even)

@@ -1,50 +1,30 @@
-"""Memory-bound work: model blocks, plain bandwidth, optimizers, and how time grows with size."""
+"""Memory-bound work: plain bandwidth, optimizers, how time grows with size, and ever-new shapes."""
 
 import functools
-import statistics
 from collections.abc import Iterator
 
 import torch
-from blocks import BLOCKS
-from timing import Laps, Row, Step, check, seeded
+from timing import Figure, Laps, check, figure, seeded
 
 import npufuse
 
 
-def _plain(function: Step) -> Step:
-    return function
+def _speed(name: str, laps: Laps, peer: str) -> Figure:
+    return figure(name, f"{laps.speedup('npufuse', peer):.2f} x the speed of {peer}", laps.times("npufuse", peer))
 
 
-def blocks() -> Iterator[Row]:
-    speedups: dict[str, list[float]] = {"eager": [], "torch.compile": []}
-    for name, block in BLOCKS.items():
-        torch.compiler.reset()
-        steps = {
-            "eager": seeded(block, _plain),
-            "torch.compile": seeded(block, functools.partial(torch.compile, dynamic=False)),
-            "npufuse": npufuse.fusion(seeded(block, _plain)),
-        }
-        check(steps["npufuse"](), steps["eager"]())
-        laps = Laps(steps, rounds=21, warm_ups=3)
-        for peer, ratios in speedups.items():
-            ratios.append(laps.speedup("npufuse", peer))
-            yield Row(name, ratios[-1], f"x {peer}", str(laps) * (peer == "eager"))
-    for peer, ratios in speedups.items():
-        yield Row("geometric mean", statistics.geometric_mean(ratios), f"x {peer}")
-
-
-def bandwidth() -> Iterator[Row]:
+def bandwidth() -> Iterator[Figure]:
     """Each kernel reads one buffer and writes another that has been written before, as the `copy_` does."""
     for dtype in (torch.float32, torch.bfloat16):
         x = torch.randn(1 << 25).to(dtype)
         copied, computed = torch.empty_like(x), torch.empty_like(x)
         fused = npufuse.fusion(lambda x=x, out=computed: torch.add(x * 2, 1, out=out))
         check(fused(), x * 2 + 1)
-        laps = Laps({"copy_": functools.partial(copied.copy_, x), "npufuse": fused}, rounds=21)
-        yield Row(f"x * 2 + 1, 32M {str(dtype)[6:]}", laps.speedup("npufuse", "copy_"), "x copy_", str(laps))
+        laps = Laps({"`copy_`": functools.partial(copied.copy_, x), "npufuse": fused}, rounds=21)
+        yield _speed(f"`x * 2 + 1` on 32M {str(dtype)[6:]}", laps, "`copy_`")
 
 
-def adamw() -> Iterator[Row]:
+def adamw() -> Iterator[Figure]:
     def optimizer(**options: bool) -> torch.optim.AdamW:
         shapes = [shape for sides in ((768, 2304), (768, 768), (768, 3072), (3072, 768)) for shape in (sides, sides[1])]
         parameters = [torch.nn.Parameter(torch.randn(shape) / 50) for shape in shapes * 6]
@@ -54,12 +34,12 @@ def adamw() -> Iterator[Row]:
 
     for name, foreach in {"looped": False, "foreach": True}.items():
         native, ours = seeded(lambda: optimizer(fused=True)), seeded(functools.partial(optimizer, foreach=foreach))
-        laps = Laps({"fused=True": native.step, "npufuse": npufuse.fusion(ours.step)}, rounds=21)
+        laps = Laps({"`fused=True`": native.step, "npufuse": npufuse.fusion(ours.step)}, rounds=21)
         check(ours.param_groups[0]["params"], native.param_groups[0]["params"])
-        yield Row(f"AdamW {name}, 43M parameters", laps.speedup("npufuse", "fused=True"), "x fused=True", str(laps))
+        yield _speed(f"AdamW, {name}, on 43M parameters", laps, "`fused=True`")
 
 
-def scaling() -> Iterator[Row]:
+def scaling() -> Iterator[Figure]:
     def chain(x: torch.Tensor, pairs: int) -> torch.Tensor:
         for _ in range(pairs):
             x = x * 0.999 + 0.5
@@ -72,11 +52,12 @@ def scaling() -> Iterator[Row]:
     for name, sizes in cases.items():
         once, tenfold = (functools.partial(fused, x[:numel], pairs) for numel, pairs in sizes)
         laps = Laps({"once": once, "ten times": tenfold}, rounds=7)
-        yield Row(f"ten times the {name}", laps.speedup("once", "ten times"), "x the time", str(laps))
+        ratio = f"{laps.speedup('once', 'ten times'):.1f} x the time"
+        yield figure(f"Ten times the {name}", ratio, laps.times("ten times", "once"))
 
 
-def new_shapes() -> Iterator[Row]:
-    """Every call has a shape and a rate never seen before, so each is lowered and planned anew."""
+def new_shapes() -> Iterator[Figure]:
+    """Every call has a shape and a rate never seen before."""
 
     def update(x: torch.Tensor, gradient: torch.Tensor, rate: float) -> torch.Tensor:
         scaled = gradient * torch.rsqrt(gradient.pow(2).mean(-1, keepdim=True) + 1e-6)
@@ -89,5 +70,8 @@ def new_shapes() -> Iterator[Row]:
     compiles = fused.report.compiles
     ours, theirs = iter(calls[1:]), iter(calls[1:])
     laps = Laps({"eager": lambda: update(*next(theirs)), "npufuse": lambda: fused(*next(ours))}, 100, warm_ups=0)
-    yield Row("100 new shapes and rates, 1-2M elements", laps.speedup("npufuse", "eager"), "x eager", str(laps))
-    yield Row("100 new shapes and rates, 1-2M elements", fused.report.compiles - compiles, "compiles")
+    name = f"100 new shapes and rates on 1 to 2M elements, with {fused.report.compiles - compiles} compiles"
+    yield _speed(name, laps, "eager")
+
+
+FIGURES = (bandwidth, adamw, scaling, new_shapes)

@@ -1,103 +1,132 @@
-"""Whole steps of pretrained models. Each section expects a process of its own and, unless it says so, empty caches."""
+"""Whole jobs on models from `transformers`, in float32. Each applies `wrap` to its model, and returns a step."""
 
-import functools
-import resource
-from collections.abc import Callable, Iterator
+import itertools
+import runpy
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
-from timing import Laps, PassThrough, Row, Step, check, seconds, within
-from transformers import AutoModelForCausalLM
+import transformers
+from timing import Step, Wrap
 
-import npufuse
+GPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
-GPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
 
 
-def _trainer(name: str, batch: int, autocast: bool = False, wrap: Callable = lambda function: function) -> Step:
-    """A step on `batch` x 128 tokens, with dropout, clipping and AdamW."""
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
-    tokens = torch.randint(1, 40_000, (batch, 128))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    forward, update = wrap(model), wrap(optimizer.step)
+def _language_model(name: str, **changes: Any) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **changes)
+
+
+def _tokens(rows: int, length: int) -> dict[str, Any]:
+    tokens = torch.randint(1, 1000, (rows, length))
+    return {"input_ids": tokens, "labels": tokens, "use_cache": False}
+
+
+def _training(model: Any, wrap: Wrap, batch: Callable[[], dict[str, Any]], autocast: bool = False) -> Step:
+    """Forward, backward, gradient clipping and AdamW."""
+    trained = [each for each in model.parameters() if each.requires_grad]
+    forward, optimizer = wrap(model.train()), torch.optim.AdamW(trained, lr=1e-5)
 
     def step() -> torch.Tensor:
-        torch.manual_seed(1)
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            loss = forward(tokens, labels=tokens).loss
+            loss = forward(**batch()).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        update()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
         optimizer.zero_grad()
-        return loss.detach()
+        return loss.detach().to(torch.bfloat16 if autocast else loss.dtype)  # Checked as closely as it was computed.
 
     return step
 
 
-def _race(name: str, batch: int, autocast: bool = False) -> Laps:
-    steps = {"eager": _trainer(name, batch, autocast), "npufuse": npufuse.fusion(_trainer(name, batch, autocast))}
-    laps = Laps(steps, rounds=11)
-    check(steps["npufuse"](), steps["eager"](), tolerance=1e-2 if autocast else 1e-3)
-    return laps
+def _forward_and_backward(model: Any, wrap: Wrap, batch: dict[str, Any]) -> Step:
+    forward, weights = wrap(model.train()), list(model.parameters())
+    return lambda: torch.autograd.grad(forward(**batch).loss, weights)[0]
 
 
-def _first_steps(steps: dict[str, Step], rounds: int) -> tuple[dict[str, float], Laps]:
-    """What each first step takes beyond that contender's later ones, less what eager's first step does."""
-    _trainer(GPT2, 1)()  # Pays for torch's own lazy imports.
-    first = {name: seconds(step) + seconds(step) for name, step in steps.items()}  # The second has optimizer state.
-    laps = Laps(steps, rounds, warm_ups=0)
-    extra = {name: first[name] - 2 * laps.median(name) for name in steps}
-    return {name: extra[name] - extra["eager"] for name in steps}, laps
+def thin_llama(layers: int) -> Any:
+    """So narrow that the host's time is the step's time, as it is for most models on an NPU."""
+    sizes = {"hidden_size": 64, "intermediate_size": 160, "num_attention_heads": 4, "vocab_size": 1000}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=layers, **sizes))
 
 
-def distilgpt2() -> Iterator[Row]:
-    fused = npufuse.fusion(_trainer(GPT2, 4))
-    compiled = _trainer(GPT2, 4, wrap=functools.partial(torch.compile, dynamic=False))
-    steps = {"eager": _trainer(GPT2, 4), "npufuse": fused, "torch.compile": compiled}
-    extra, laps = _first_steps(steps, rounds=11)
-    check(fused(), steps["eager"](), tolerance=1e-3)
-    yield Row("distilgpt2 step, fp32", laps.speedup("npufuse", "eager"), "x eager", str(laps))
-    yield Row("distilgpt2 step, fp32", laps.speedup("npufuse", "torch.compile"), "x torch.compile")
-    detail = f"{extra['npufuse']:.1f} s for {fused.report.compiles} kernels, against {extra['torch.compile']:.0f} s"
-    yield Row("wait at the start, empty cache", extra["npufuse"] / extra["torch.compile"], "x torch.compile's", detail)
+def distilgpt2_training(wrap: Wrap) -> Step:
+    return _training(_language_model(GPT2), wrap, partial(_tokens, 2, 128))
 
 
-def warm_start() -> Iterator[Row]:
-    """What the first fused step takes beyond later ones. Runs after `distilgpt2`, on the cache that it left."""
-    step = _trainer(GPT2, 4)
-    for _ in range(2):  # A process's first touch of its memory varies by seconds, which would drown the figure.
-        step()
-    fused = npufuse.fusion(step)
-    extra = seconds(fused) - Laps({"later": fused}, rounds=3, warm_ups=0).median("later")
-    yield Row("wait at the start, warm disk cache", extra, "s", f"{fused.report.compiles} compiles")
+def smollm2_training_on_new_lengths(wrap: Wrap) -> Step:
+    lengths = itertools.count(64)
+    return _training(_language_model(SMOLLM2, num_hidden_layers=6), wrap, lambda: _tokens(2, next(lengths)))
 
 
-def autocast() -> Iterator[Row]:
-    laps = _race(GPT2, 4, autocast=True)
-    yield Row("distilgpt2 step, bf16 autocast", laps.speedup("npufuse", "eager"), "x eager", str(laps))
+def smollm2_lora(wrap: Wrap) -> Step:
+    add_adapters = runpy.run_path(str(Path(__file__).parents[1] / "examples/lora.py"))["add_adapters"]
+    return _training(add_adapters(_language_model(SMOLLM2, num_hidden_layers=6)), wrap, partial(_tokens, 2, 128))
 
 
-def smollm2() -> Iterator[Row]:
-    laps = _race(SMOLLM2, 2)
-    yield Row("SmolLM2-135M step, fp32", laps.speedup("npufuse", "eager"), "x eager", str(laps))
+def minilm_classifier_training(wrap: Wrap) -> Step:
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=4)
+    is_text = torch.arange(112) < torch.linspace(56, 112, 8)[:, None]
+    tokens, labels = torch.randint(999, 30_000, is_text.shape) * is_text, torch.arange(8) % 4
+    return _training(model, wrap, lambda: {"input_ids": tokens, "attention_mask": is_text.long(), "labels": labels})
 
 
-def generate() -> Iterator[Row]:
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16).eval()
-    prompt = torch.tensor([[504, 3575, 282, 4649, 314]])
-    run = functools.partial(model.generate, prompt, max_new_tokens=16, min_new_tokens=16, pad_token_id=0)
-    steps = {"eager": run, "pass-through": within(PassThrough, run), "npufuse": npufuse.fusion(run)}
-    check(steps["npufuse"](), run())
-    laps = Laps(steps, rounds=21, warm_ups=1)
-    yield Row("SmolLM2 generate, 16 tokens", laps.speedup("npufuse", "eager"), "x eager", str(laps))
-    fused_ops = f"{steps['npufuse'].report.ops_fused} ops fused"  # type: ignore[attr-defined]
-    yield Row(
-        "SmolLM2 generate, 16 tokens", laps.speedup("npufuse", "pass-through"), "x a pass-through mode", fused_ops
-    )
+def mobilenet_training(wrap: Wrap) -> Step:
+    model = transformers.AutoModelForImageClassification.from_config(transformers.MobileNetV2Config(num_labels=10))
+    return _training(model, wrap, lambda: {"pixel_values": torch.randn(6, 3, 144, 144), "labels": torch.arange(6)})
 
 
-def peak_memory(name: str, batch: int, fused: bool) -> Iterator[Row]:
-    step = _trainer(name, batch)
-    for _ in range(3):
-        (npufuse.fusion(step) if fused else step)()
-    yield Row(name, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, "MiB")
+def preference_loss(wrap: Wrap) -> Step:
+    """Direct preference optimisation of an output layer: the work is on the logits."""
+    weight, states = (torch.randn(50_257, 96) / 50).requires_grad_(), torch.randn(2, 2, 80, 96)
+    tokens, is_answer = torch.randint(50_257, (2, 2, 80, 1)), (torch.arange(80) >= 16).long()
+
+    @wrap
+    def loss(weight: torch.Tensor) -> torch.Tensor:
+        preferred, rejected = ((states @ weight.T).log_softmax(-1).gather(-1, tokens)[..., 0] * is_answer).sum(-1)
+        return -torch.nn.functional.logsigmoid(0.1 * (preferred - rejected)).mean()
+
+    return lambda: torch.autograd.grad(loss(weight), weight)
+
+
+def smollm2_generate(wrap: Wrap) -> Step:
+    model = _language_model(SMOLLM2, num_hidden_layers=6)
+    model.forward = wrap(model.forward)
+    return partial(model.generate, torch.randint(1, 1000, (1, 8)), min_new_tokens=16, max_new_tokens=16)
+
+
+def thin_llama_training(wrap: Wrap) -> Step:
+    return _training(thin_llama(4), wrap, partial(_tokens, 2, 32))
+
+
+def distilgpt2_training_in_bf16_autocast(wrap: Wrap) -> Step:
+    return _training(_language_model(GPT2), wrap, partial(_tokens, 2, 128), autocast=True)
+
+
+def thin_llama_forward_and_backward(wrap: Wrap) -> Step:
+    return _forward_and_backward(thin_llama(4), wrap, _tokens(2, 32))
+
+
+def distilgpt2_forward_and_backward(wrap: Wrap) -> Step:
+    return _forward_and_backward(_language_model(GPT2), wrap, _tokens(2, 128))
+
+
+MODELS = (
+    distilgpt2_training,
+    smollm2_training_on_new_lengths,
+    smollm2_lora,
+    minilm_classifier_training,
+    mobilenet_training,
+    preference_loss,
+    smollm2_generate,
+    thin_llama_training,
+)
+# Without bfloat16 instructions, PyTorch's matrix products would be all that this timed.
+if torch.cpu._is_avx512_bf16_supported():
+    MODELS += (distilgpt2_training_in_bf16_autocast,)
+COMPILED = (thin_llama_forward_and_backward, distilgpt2_forward_and_backward)

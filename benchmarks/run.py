@@ -1,91 +1,134 @@
-"""Runs the benchmarks, each section in a process of its own, and writes a table, JSON and a chart.
+"""Measures the tables of docs/performance.md, and prints them in Markdown. Run it on an otherwise idle machine.
 
-    python benchmarks/run.py [SECTION ...] [--out FOLDER]
-
-Run it on an otherwise idle machine. It downloads distilgpt2 and SmolLM2-135M, and takes about 20 minutes on two cores.
+Each row has a process of its own, and empty kernel caches. The models are downloaded on first use.
 """
 
 import argparse
 import json
 import multiprocessing
 import os
-import platform
+import re
+import statistics
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from typing import Any, NamedTuple
 
-import chart
-import torch
-from timing import Row
+DOCS = Path(__file__).parents[1] / "docs"
 
 
-def _collect(function: str, *args: Any) -> list[Row]:
-    module, name = function.split(".")
-    return list(getattr(import_module(module), name)(*args))
+class Table(NamedTuple):
+    module: str
+    members: str  # The name of the module's programs.
+    heading: str  # Of the first column.
+    peers: tuple[str, ...] = ()
+    is_race: bool = True  # Otherwise each member measures itself, and yields rows.
+    is_whole: bool = True
+    rounds: int = 9
 
 
-def _isolated(function: str, *args: Any, **environment: str) -> list[Row]:
-    with patch.dict(os.environ, environment), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_collect, function, *args).result()
-
-
-def _distilgpt2() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
-        yield from _isolated("models.distilgpt2", NPUFUSE_CACHE_DIR=ours, TORCHINDUCTOR_CACHE_DIR=theirs)
-        # A process starts only once, so the median is taken over processes.
-        yield sorted(row for _ in range(5) for row in _isolated("models.warm_start", NPUFUSE_CACHE_DIR=ours))[2]
-
-
-def _memory() -> Iterator[Row]:
-    for name, batch in (("distilbert/distilgpt2", 4), ("HuggingFaceTB/SmolLM2-135M", 2)):
-        (eager,), (fused,) = (_isolated("models.peak_memory", name, batch, fused) for fused in (False, True))
-        detail = f"{fused.value:.0f} MiB against {eager.value:.0f} MiB"
-        yield Row(f"peak memory, {name.partition('/')[2]} step", fused.value / eager.value, "x eager's", detail)
-
-
-SECTIONS = {
-    "blocks": lambda: _isolated("memory_bound.blocks"),
-    # With this, torch's allocator asks for huge pages too, so what is left is the gain of fusion alone.
-    "blocks-huge-pages": lambda: _isolated("memory_bound.blocks", THP_MEM_ALLOC_ENABLE="1"),
-    "bandwidth": lambda: _isolated("memory_bound.bandwidth"),
-    "adamw": lambda: _isolated("memory_bound.adamw"),
-    "scaling": lambda: _isolated("memory_bound.scaling"),
-    "new-shapes": lambda: _isolated("memory_bound.new_shapes"),
-    "host": lambda: _isolated("host.per_op"),
-    "break-even": lambda: _isolated("host.break_even"),
-    "distilgpt2": _distilgpt2,
-    "autocast": lambda: _isolated("models.autocast"),
-    "smollm2": lambda: _isolated("models.smollm2"),
-    "generate": lambda: _isolated("models.generate"),
-    "memory": _memory,
+TABLES = {
+    "models": Table("models", "MODELS", "Job", rounds=7),
+    "programs": Table("programs", "PROGRAMS", "Program", rounds=15),
+    "blocks": Table("blocks", "BLOCKS", "Block", ("Inductor",), is_whole=False, rounds=15),
+    "compiled": Table("models", "COMPILED", "Job", ("npufuse backend", "Inductor"), rounds=7),
+    "kernels": Table("memory_bound", "FIGURES", "Work", is_race=False),
+    "host": Table("host", "FIGURES", "Work", is_race=False),
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", type=str.lower, help=", ".join(SECTIONS))
-    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.sections) - set(SECTIONS):
-        parser.error(f"there is no section {unknown.pop()!r}. The choices are: {', '.join(SECTIONS)}")
-    arguments.out.mkdir(parents=True, exist_ok=True)
+def _members(table: Table) -> dict[str, Callable[..., Any]]:
+    found = getattr(import_module(table.module), table.members)
+    return found if isinstance(found, dict) else {member.__name__: member for member in found}
 
-    machine = f"torch {torch.__version__}, {platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
-    results: dict[str, Any] = {"machine": f"{machine}, {torch.get_num_threads()} threads"}
-    print(results["machine"])
-    for section in arguments.sections or SECTIONS:
-        print(f"\n{section}", flush=True)
-        rows = list(SECTIONS[section]())
-        for name, value, unit, detail in rows:
-            print(f"  {name:50}{value:8.3g} {unit:30}{detail}", flush=True)
-        results[section] = [row._asdict() for row in rows]
-        (arguments.out / "results.json").write_text(json.dumps(results, indent=1))
-        if section == "blocks":
-            chart.draw(rows, arguments.out / "speed.svg")
+
+def _names(table: Table) -> list[str]:
+    return list(_members(table))
+
+
+def _measure(table: Table, name: str) -> dict[str, dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["NPUFUSE_CACHE_DIR"] = folder
+        if table.is_whole:  # Only then is the wait reported, and Inductor's is long.
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder, "inductor")
+        member = _members(table)[name]
+        if not table.is_race:
+            return dict(member())
+        return {name.replace("_", " "): import_module("race").race(member, table.peers, table.rounds, table.is_whole)}
+
+
+def _isolated(function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def _lines(heading: str, rows: dict[str, dict[str, Any]]) -> Iterator[str]:
+    """Ratios are floats, and get a geometric mean."""
+    columns = list(next(iter(rows.values())))
+    ratios = [column for column in columns if all(isinstance(row[column], float) for row in rows.values())]
+    means = {column: statistics.geometric_mean(row[column] for row in rows.values()) for column in ratios}
+    yield f"| {' | '.join([heading, *columns])} |\n|---|{'--:|' * len(columns)}"
+    for name, row in (rows | ({"**Geometric mean**": means} if means and len(rows) > 2 else {})).items():
+        cells = [f"{row[column]:.2f}" if column in ratios else row.get(column, "") for column in columns]
+        yield f"| {' | '.join([name, *cells])} |"
+
+
+def _publish(name: str, text: str) -> None:
+    page = DOCS / "performance.md"
+    page.write_text(re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", lambda found: f"{found[1]}{text}\n", page.read_text()))
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tables", nargs="*", metavar="TABLE", type=str.lower, help=f"{', '.join(TABLES)}; default: all")
+    parser.add_argument("-k", default="", metavar="WORD", help="only the rows whose function's name holds this word")
+    parser.add_argument("--rounds", type=int, choices=range(1, 1001), metavar="N", help="timed calls of each contender")
+    parser.add_argument(
+        "--huge-pages",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="like for like: PyTorch's allocator asks for huge pages, as npufuse does; default: on",
+    )
+    parser.add_argument("--compiled", action=argparse.BooleanOptionalAction, help='torch.compile(backend="npufuse")')
+    parser.add_argument("--inductor", action=argparse.BooleanOptionalAction, help="plain torch.compile")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="for JSON; default: %(default)s")
+    parser.add_argument("--publish", action="store_true", help="write the tables and the chart into docs/")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.tables) - set(TABLES):
+        parser.error(f"there is no table {unknown.pop()!r}. The choices are: {', '.join(TABLES)}")
+    if arguments.publish and (arguments.k or not arguments.huge_pages):
+        parser.error("--publish takes whole tables, measured like for like")
+    return arguments
+
+
+def main() -> None:
+    arguments = _arguments()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(arguments.huge_pages))
+    # Imported once for all rows, and so part of no contender's wait.
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch._inductor.compile_fx", "npufuse.api"])
+    for name in arguments.tables or TABLES:
+        table, asked = TABLES[name], {"npufuse backend": arguments.compiled, "Inductor": arguments.inductor}
+        peers = tuple(peer for peer, is_on in asked.items() if (peer in table.peers if is_on is None else is_on))
+        table = table._replace(peers=peers, rounds=arguments.rounds or table.rounds)
+        rows: dict[str, dict[str, Any]] = {}
+        for member in _isolated(_names, table):
+            if arguments.k.strip().lower().replace(" ", "_") in member:
+                rows |= (measured := _isolated(_measure, table, member))
+                print(measured, file=sys.stderr, flush=True)
+        if not rows:
+            print(f"{name}: no row's name holds {arguments.k!r}", file=sys.stderr)
+            continue
+        text = "\n".join(_lines(table.heading, rows))
+        print(f"\n{name}\n\n{text}\n", flush=True)
+        (arguments.out / f"{name}.json").write_text(json.dumps(rows, indent=1))
+        if arguments.publish:
+            _publish(name, text)
+        if name == "models":
+            import_module("chart").draw(rows, (DOCS if arguments.publish else arguments.out) / "speed.svg")
 
 
 if __name__ == "__main__":

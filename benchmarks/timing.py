@@ -3,22 +3,20 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 Step = Callable[[], Any]
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]  # Such as `torch.compile`.
+Row = dict[str, float | str]  # By column. A float is a ratio.
+Figure = tuple[str, Row]
 
 
-class Row(NamedTuple):
-    """One figure."""
-
-    name: str
-    value: float
-    unit: str
-    detail: str = ""
+def figure(name: str, value: str, times: str = "") -> Figure:
+    return name, {"Figure": value, "Median times": times}
 
 
 class Laps:
@@ -38,8 +36,8 @@ class Laps:
         """The median, over rounds, of how many times faster `name` was."""
         return statistics.median(slow / fast for slow, fast in zip(self.seconds[over], self.seconds[name], strict=True))
 
-    def __str__(self) -> str:
-        return ", ".join(f"{name} {self.median(name) * 1e3:.4g} ms" for name in self.seconds)
+    def times(self, name: str, other: str) -> str:
+        return f"{self.median(name) * 1e3:,.1f} ms against {self.median(other) * 1e3:,.1f} ms"
 
 
 def seconds(step: Step) -> float:
