@@ -36,6 +36,10 @@ def race(program: Callable[[Wrap], Step], peers: Collection[str], rounds: int, i
     first = {name: _first_call(step) for name, step in steps.items()}
     for name in steps.keys() - {"eager", INDUCTOR}:  # Inductor has a random stream of its own.
         check(first[name][0], first["eager"][0], tolerance=1e-3 if is_whole else 1e-5)
+    if is_whole:  # A second loss shows whether the first update was right.
+        check(seeded(steps["block"]), seeded(steps["eager"]), tolerance=1e-3)
+        for name in peers:
+            steps[name]()
     laps = Laps(steps, rounds, warm_ups=2)
 
     row: Row = {"Eager, ms": f"{laps.median('eager') * 1e3:,.1f}", SPEED: laps.speedup("block", "eager")}

@@ -21,6 +21,8 @@ from npufuse.report import Report
 from npufuse.settings import OPTIONS
 from npufuse.torch_private import flatten
 
+WARM_UPS = 2  # After the two calls that are checked. npufuse needs a few to settle where fusing pays.
+
 Arguments = tuple[tuple, dict[str, Any]]
 
 
@@ -86,10 +88,10 @@ def compare(
 
     sides: list[tuple[Callable[[Arguments], Any], Arguments]] = [(eager, theirs), (fused, ours)]
     laps: dict[Callable[..., Any], list[float]] = {eager: [], fused: []}
-    for lap in range(rounds + 1):
+    for lap in range(-WARM_UPS, rounds):
         for side, arguments in sides[:: 1 if lap % 2 else -1]:
             seconds = _timed(side, arguments)
-            if lap:  # The first warms up.
+            if lap >= 0:
                 laps[side].append(seconds)
     eager_peak, fused_peak = (peak_bytes(partial(side, arguments)) for side, arguments in sides)
     Report.__init__(fused.report)  # So that it holds one call.

@@ -31,7 +31,7 @@ LABELS = {
     "aside": "plain PyTorch, where npufuse stepped aside",
     "overhead": "npufuse's overhead: capture (estimated) and planning",
     "compiling": "compiling and loading kernels",
-    "rest": "outside any op: Python, autograd, imports, I/O",
+    "rest": "the rest: Python, autograd, imports, I/O",
 }
 
 _COMPILE_IT = 'torch.compile(model, backend="npufuse"), which runs no Python per op'
@@ -39,7 +39,6 @@ _TOO_SMALL = f"Give each call more work, as with a larger batch, or try {_COMPIL
 _VENDOR = "No fusion speeds those up. Lower precision (torch.autocast) can, on hardware that has it."
 _REMEDIES: dict[Refusal | Flush | Aside, str] = {
     Aside.SMALL_OPS: _TOO_SMALL,
-    Aside.NOTHING_TO_FUSE: "torch.profiler shows which of PyTorch's kernels take that time.",
     Aside.REQUESTED: "Try it without, if its tensors are large.",
     Refusal.TOO_SMALL: _TOO_SMALL,
     Refusal.UNSUPPORTED_OP: "Write it with ops that fuse (docs/ops.md), or declare it with npufuse.pointwise.",
@@ -95,7 +94,8 @@ def _candidates(shares: Shares, seconds: Seconds, compiles: int) -> Iterator[tup
     yield shares.vendor, f"went to matrix products, convolutions and attention. {_VENDOR}"
     if compiles:
         yield shares.compiling, 'went to compiling. Later runs use the cache, and compile="background" does not wait.'
-    yield shares.rest, "passed outside any op. Judge a block around the hot loop alone, and profile its Python."
+    unseen = " or with the mode off" if any(isinstance(r, Aside) and not s for (_, r), s in seconds.items()) else ""
+    yield shares.rest, f"passed outside torch's ops{unseen}. To judge the hot loop, put a block around it alone."
 
     flushes = Counter({cause: taken for cause, taken in seconds.items() if isinstance(cause[1], Flush)})
     (op, reason), taken = (flushes.most_common(1) or [((None, Flush.BLOCK), 0)])[0]

@@ -20,7 +20,7 @@ def test_it_interleaves_and_leaves_the_arguments_alone():
     result = npufuse.compare(step, x, rounds=4, min_numel=0)
     assert result.agrees and result.error == 0 and result.report.launches
     assert torch.equal(x, torch.ones(64))
-    assert sides[6:14] == [1, 0, 0, 1, 1, 0, 0, 1]
+    assert sides[6:18] == [1, 0, 0, 1] * 3
     assert "The results agree" in str(result)
 
 

@@ -81,8 +81,8 @@ def test_kinds_of_module(make):
     fused = fuse(module)
     for each in (fused, copy.deepcopy(fused)):
         for _ in range(2):
-            before = each.report.ops_fused + each.report.ops_eager
+            before = each.report.seconds
             result = each(x)
-            assert each.report.ops_fused + each.report.ops_eager > before
+            assert each.report.seconds > before
     torch.testing.assert_close(fused(x), module(x))
     assert result.shape == (3, 4)

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,6 +7,7 @@ import torch.nn.functional as F
 import npufuse
 from npufuse import Refusal
 from npufuse.backends.devices import host
+from npufuse.capture.block import open_blocks
 from npufuse.lower.options import parse
 
 
@@ -147,3 +150,13 @@ def test_a_caller_refuses_options_by_name():
     with pytest.raises(ValueError, match=r"'Poison' belongs to fusion.. blocks, and means nothing to it"):
         parse({"Poison": True}, "it", without=["poison"])
     assert not parse({}, "it", without=["poison"]).poison
+
+
+def test_a_call_outside_any_block_does_not_end_another_threads():
+    @npufuse.eager
+    def depth(meanwhile):
+        meanwhile()
+        return torch._C._len_torch_dispatch_stack(), len(open_blocks.stack)
+
+    with ThreadPoolExecutor(1) as pool, npufuse.fusion(min_numel=0):
+        assert depth(lambda: pool.submit(depth, int).result()) == (0, 2)

@@ -43,15 +43,17 @@ class Fusion:
         self._blocks: list[Block] = []
 
     def __enter__(self) -> Report:
-        return self.enter(scope.with_statements, (self._options, call_site(sys._getframe(1))))
-
-    def enter(self, home: Part, key: Hashable) -> Report:
-        """Opens the block. Whether fusing pays in it is remembered in `home`, under `key`."""
-        if environment_switch("NPUFUSE_DISABLE") or not self._options.enabled:
+        block = self.open(scope.with_statements, (self._options, call_site(sys._getframe(1))))
+        if block is None:
             return Report()
-        block = scope.enter(self._options, home, key)
         self._blocks.append(block)
         return block.report
+
+    def open(self, home: Part, key: Hashable) -> Block | None:
+        """None if it is switched off. Whether fusing pays in it is remembered in `home`, under `key`."""
+        if environment_switch("NPUFUSE_DISABLE") or not self._options.enabled:
+            return None
+        return scope.enter(self._options, home, key)
 
     def __exit__(self, *_: object) -> None:
         if self._blocks:
@@ -72,20 +74,16 @@ class Fusion:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Open blocks stay behind."""
-        return Fusion, (self._options,)
+        return type(self), (self._options,)
+
+
+class _Eager(Fusion):
+    def open(self, home: Part, key: Hashable) -> Block | None:
+        return scope.enter_eager(open_blocks.stack[-1].options) if open_blocks.stack else None
 
 
 @overload
 def fusion(function: Module, /, **options: Any) -> Module: ...  # type: ignore[overload-overlap]
-
-
-class _Eager(Fusion):
-    def enter(self, home: Part, key: Hashable) -> Report:
-        if not open_blocks.stack:
-            return Report()
-        block = scope.enter_eager(open_blocks.stack[-1].options)
-        self._blocks.append(block)
-        return block.report
 
 
 @overload
@@ -138,4 +136,4 @@ def flush() -> None:
 
 
 _document(fusion)
-hide_from_dynamo(fusion, eager, flush, Fusion.__enter__, Fusion.enter, _Eager.enter, Fusion.__exit__)
+hide_from_dynamo(fusion, eager, flush, Fusion.__enter__, Fusion.open, _Eager.open, Fusion.__exit__)

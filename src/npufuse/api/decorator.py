@@ -8,16 +8,16 @@ import types
 from collections.abc import AsyncGenerator, Callable, Generator, Hashable
 from typing import Any, Protocol
 
+from npufuse.api import scope
 from npufuse.api.boundaries import size_class
+from npufuse.capture.block import Block
 from npufuse.capture.parts import Part
 from npufuse.report import Report
 from npufuse.torch_private import hide_from_dynamo
 
 
 class Reentrant(Protocol):
-    def enter(self, home: Part, key: Hashable) -> Report: ...
-
-    def __exit__(self, *error: object) -> None: ...
+    def open(self, home: Part, key: Hashable) -> Block | None: ...
 
 
 class Runner:
@@ -29,17 +29,19 @@ class Runner:
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = threading.get_ident()
         is_outermost = thread not in self._threads  # An outer call's report includes those of the inner ones.
-        report = self.block.enter(self._home, size_class((*args, *kwargs.values())))
+        block = self.block.open(self._home, size_class((*args, *kwargs.values()) if kwargs else args))
+        if block is None:
+            return function(*args, **kwargs)
         try:
             self._threads.add(thread)
             return function(*args, **kwargs)
         finally:
             try:
-                self.block.__exit__()
+                scope.leave(block)
             finally:
                 if is_outermost:
                     self._threads.discard(thread)
-                    self.total.add(report)
+                    self.total.add(block.report)
 
     @types.coroutine
     def drive(self, steps: Any) -> Generator[Any, Any, Any]:

@@ -1,17 +1,16 @@
 """`fusion(module)`: a second handle on the same module, whose calls run in a block."""
 
 import copy
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from npufuse.api.decorator import Runner
+from npufuse.api.decorator import Reentrant, Runner
 from npufuse.report import Report
 from npufuse.torch_private import hide_from_dynamo
 
 
-def fuse_module(module: torch.nn.Module, block: AbstractContextManager[Report]) -> Any:
+def fuse_module(module: torch.nn.Module, block: Reentrant) -> Any:
     """An instance of a subclass, which shares the module's `__dict__`. The module itself still runs unfused.
 
     A wrapper would put a prefix on every parameter's name, fail `isinstance`, and hand methods such as `generate` the
