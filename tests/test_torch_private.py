@@ -1,5 +1,6 @@
 """What each private name of torch is relied on to do."""
 
+import ctypes
 import io
 import pkgutil
 import re
@@ -159,6 +160,20 @@ def test_origins(tmp_path):
     }
     for origin, examples in tensors.items():
         assert [private.origin_of(private.storage_of(each)) for each in examples] == [origin] * len(examples)
+
+
+def test_owner_of():
+    storage = private.storage_of(torch.empty(9))
+    data, deleter, context = (ctypes.c_uint64 * 3).from_address(private.owner_of(storage))
+    assert data == context == storage.data_ptr() and deleter
+
+
+def test_twister_state():
+    generator = torch.Generator().manual_seed(7)
+    fresh = private.TwisterState.from_buffer_copy(generator.get_state().numpy())
+    torch.rand(3, generator=generator)
+    used = private.TwisterState.from_buffer_copy(generator.get_state().numpy())
+    assert (fresh.seed, fresh.words[0], fresh.left, used.left, used.next) == (7, 7, 1, 622, 3)
 
 
 def test_in_backward():

@@ -28,6 +28,7 @@ class Refusal(StrEnum):
     ARGUMENTS = "unusual or invalid arguments, which PyTorch must judge"
     INTEGER_DIVISION = "integer division must be able to raise at the call"
     OVERLAP = "the result overlaps itself or part of an operand"
+    RANDOM_STREAM = "PyTorch's random stream here is not one that npufuse has reproduced"
     SHARED_MEMORY = "the memory is visible outside PyTorch (NumPy, a pointer, another process)"
     TENSOR_KIND = "not a plain strided tensor (subclass, sparse, nested, lazily negated, without memory)"
     OTHER_MODE = "another dispatch mode is underneath"

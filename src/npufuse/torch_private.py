@@ -192,6 +192,20 @@ def _landmarks() -> tuple[int, int]:
     return next(at for at in range(_AFTER_FLAGS, len(own)) if own[at] and not lent[at]), sliced[_DELETER]
 
 
+def owner_of(storage: torch.UntypedStorage) -> int:
+    """The address of three words: the storage's data, the function that frees it, and that function's argument."""
+    return storage._cdata + 8 * _DATA
+
+
+class TwisterState(ctypes.Structure):
+    """How the state of a CPU generator begins. `left` is one more than the words that it has yet to hand out."""
+
+    _fields_ = (
+        *(("seed", ctypes.c_uint64), ("left", ctypes.c_int), ("is_seeded", ctypes.c_int)),
+        *(("next", ctypes.c_uint64), ("words", ctypes.c_uint64 * 624)),
+    )
+
+
 def resolve_lazy_signs() -> None:
     """Lets the ops that a kernel calls honour conjugate and negative bits. It lasts until the handler returns."""
     _C._dispatch_tls_set_dispatch_key_excluded(_KEY.Conjugate, False)

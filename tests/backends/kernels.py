@@ -6,11 +6,12 @@ import random
 import torch
 
 from npufuse.backends.interpreter import TORCH_DTYPES, interpret
-from npufuse.ir.kernel import Geometry, Instr, Kernel, Operand, Store, Stride
+from npufuse.ir.kernel import READS, Geometry, Instr, Kernel, Operand, Store, Stride
 from npufuse.ir.prims import BOOL, COMPARISONS, F32, F64, I32, I64, REDUCTIONS, U8, cost
 
 PATTERNS = ("pointwise", "row", "column")
 GUARD = 64  # Elements on each side of an operand that a launch must leave alone.
+REACH = 30  # The largest offset of a generated `take`.
 
 _STRIDES = {"0": Stride.ZERO, "1": Stride.UNIT, "s": Stride.ANY}
 
@@ -38,6 +39,12 @@ class Builder:
 
     def input(self, dtype, steps):
         return self.load(self.operand(dtype, steps))
+
+    def iota(self, dtype, steps):
+        return self._append("iota", dtype, attr=self.operand(dtype, steps))
+
+    def take(self, dtype, steps, offset):
+        return self.cast(self._append("take", dtype, (offset,), self.operand(dtype, steps)), dtype.wide)
 
     def scalar(self, dtype):
         self.scalars.append(dtype)
@@ -102,21 +109,26 @@ def running_statistic(axes, steps):
     return builder.kernel()
 
 
-def random_kernel(seed, pattern, limits):
+def random_kernel(seed, pattern, limits, indexed=False):
     """A kernel within `limits` that has exactly one right answer, in whatever order its sums are taken.
 
-    `pattern` is one of `PATTERNS` or, where the limits allow them, "totals".
+    `pattern` is one of `PATTERNS` or, where the limits allow them, "totals". An `indexed` kernel has an `iota` or a
+    `take`, or both.
     """
     rng = random.Random(f"{pattern} {seed}")
     while True:
-        kernel = _Generator(rng, pattern, limits).generate()
-        if _is_within(kernel, limits):
+        kernel = _Generator(rng, pattern, limits).generate(indexed)
+        if _is_within(kernel, limits) and indexed == bool(_operands_of(kernel, "iota") | _operands_of(kernel, "take")):
             return kernel
 
 
+def _operands_of(kernel, prim):
+    return {instr.slot for instr in kernel.body if instr.prim == prim}
+
+
 def _is_within(kernel, limits):
-    loaded = {instr.slot for instr in kernel.body if instr.prim == "load"}
-    computed = [instr for instr in kernel.body if instr.args and instr.prim != "cast"]
+    loaded = {instr.slot for instr in kernel.body if instr.prim in READS}
+    computed = [instr for instr in kernel.body if instr.args and instr.prim not in ("cast", "take")]
     return (
         kernel.rank <= limits.max_rank
         and len(loaded | {store.operand for store in kernel.outputs}) == len(kernel.operands)
@@ -146,10 +158,14 @@ class _Generator:
         self.in_place = {True: [], False: []}  # Loaded operands that could take a per-element or a per-row store.
         self.values = []
 
-    def generate(self):
+    def generate(self, indexed):
         rng, builder = self.rng, self.builder
         self.values = [self._input(shape) for shape in ("element", *rng.choices(("element", "row", "any"), k=3))]
         self.values.append(builder.scalar(rng.choice(self.numbers)))
+        if indexed and self.limits.iota:
+            self.values.append(builder.iota(rng.choice(sorted(self.limits.iota)), self._steps(self._moves("any"))))
+        if indexed and self.limits.take:
+            self.values += [self._take(source) for source in rng.sample(self.values, 2)]
         element, rows = self._mix(self.values[0], self.values), []
         for _ in range(rng.randint(1, 3) if "r" in self.axes else 0):
             # Now and then the reduced value is one that does not vary along every reduced axis.
@@ -182,6 +198,12 @@ class _Generator:
         if shape != "any":
             self.in_place[shape == "element" or "r" not in self.axes].append(operand)
         return self.builder.load(operand)
+
+    def _take(self, source):
+        builder, dtype = self.builder, self.rng.choice(sorted(self.limits.take))
+        offset = builder.op("max", self._convert(source, dtype), builder.const(0, dtype))
+        offset = builder.op("min", offset, builder.const(REACH, dtype))
+        return builder.take(self.rng.choice(self.dtypes), self._steps(self._moves("any")), offset)
 
     def _mix(self, value, others):
         """Combines `value` with each of `others`, after an operation on that one alone, which may be hoisted."""
@@ -252,25 +274,33 @@ def layout(kernel, sizes, seed=None):
             strides[axis] = extent + (rng.choice((0, 0, 1, 3)) if seed is not None and axis in order else 0)
             extent = strides[axis] * sizes[axis]
         all_strides.append(tuple(strides))
-    return Geometry(tuple(sizes), tuple(all_strides))
+    tables = _operands_of(kernel, "take")
+    reaches = tuple(REACH * (operand in tables) for operand in range(len(kernel.operands))) if tables else ()
+    return Geometry(tuple(sizes), tuple(all_strides), reaches)
 
 
 class Memory:
-    """Random contents for each operand of a launch, with guard elements around it and in its gaps."""
+    """Random contents for each operand of a launch, with guard elements around it and in its gaps.
+
+    The guard after a table holds its last `REACH` elements. An iota starts at `GUARD`.
+    """
 
     def __init__(self, kernel, geometry, seed=0):
         generator = torch.Generator().manual_seed(seed)
         self.buffers, self.operands = [], []
+        self.iotas = _operands_of(kernel, "iota")
         for (dtype, _), strides in zip(kernel.operands, geometry.strides, strict=True):
             extent = 1 + sum((size - 1) * stride for size, stride in zip(geometry.sizes, strides, strict=True))
             numbers = torch.randn(extent + 2 * GUARD, generator=generator, dtype=torch.float64) * 4
             buffer = numbers > 0 if dtype is BOOL else (numbers if dtype.is_float else numbers.long())
+            if len(self.buffers) in self.iotas:
+                buffer = torch.arange(len(numbers))
             self.buffers.append(buffer.to(TORCH_DTYPES[dtype]))
             self.operands.append(self.buffers[-1].as_strided(geometry.sizes, strides, GUARD))
 
     @property
     def addresses(self):
-        return [operand.data_ptr() for operand in self.operands]
+        return [GUARD * each.itemsize if at in self.iotas else each.data_ptr() for at, each in enumerate(self.operands)]
 
 
 def check_launch(program, kernel, geometry, scalars=None, prepare=None, seed=0, rtol=0.0, atol=0.0):

@@ -10,13 +10,11 @@ import torch
 
 from npufuse.backends.base import Backend, Cube, Device, Driver
 from npufuse.backends.cpu.backend import CpuBackend
-from npufuse.backends.cpu.memory import HUGE_PAGE_BYTES, advise_huge_pages
+from npufuse.backends.cpu.memory import MIN_POOLED_BYTES
 from npufuse.ir.conventions import Conventions
 from npufuse.ir.view import Shape
 from npufuse.refusal import Refusal, Refused
 from npufuse.torch_private import empty_strided_cpu
-
-BACKENDS = ("auto", "ascend-sim")
 
 
 class Accelerator(NamedTuple):
@@ -46,9 +44,12 @@ class Host:
     def allocator(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         return partial(empty_strided_cpu, shape, strides, dtype)
 
-    def prepare_write(self, address: int, nbytes: int) -> None:
-        if nbytes >= HUGE_PAGE_BYTES:
-            advise_huge_pages(address, nbytes)
+    def prepare_write(self, storage: torch.UntypedStorage, nbytes: int) -> None:
+        return None
+
+    def draw_mask(self, mask: torch.Tensor, p: float, generator: torch.Generator | None = None) -> bool:
+        """Does `mask.bernoulli_(p)` for a dense bool tensor with nothing pending, or returns False and does nothing."""
+        return False
 
     def refuse(self, tensors: Sequence[torch.Tensor]) -> Refusal | None:
         return None
@@ -66,10 +67,23 @@ class Host:
         return None
 
 
+class NativeHost(Host):
+    """The host under the CPU backend, whose runtime library serves once the first kernel has been built."""
+
+    backend: CpuBackend
+
+    def prepare_write(self, storage: torch.UntypedStorage, nbytes: int) -> None:
+        if nbytes >= MIN_POOLED_BYTES and self.backend.runtime and not isinstance(storage, int):
+            self.backend.runtime.pool.adopt(storage)
+
+    def draw_mask(self, mask: torch.Tensor, p: float, generator: torch.Generator | None = None) -> bool:
+        return self.backend.runtime is not None and self.backend.runtime.draws.fill(mask, p, generator)
+
+
 @cache
 def host(backend: str) -> Host:
     if backend == "auto":
-        return Host(CpuBackend())
+        return NativeHost(CpuBackend())
     # Imported here, to spare every CPU user the load time.
     from npufuse.backends.ascend.backend import AscendBackend
     from npufuse.backends.ascend.cube.backend import CubeBackend

@@ -17,7 +17,8 @@ int main(void) {
         box_t box = {.strides = request.strides, .leads = leads, .scalars = request.scalars, .scratch = scratch,
                      .streams = 1, .leader = 1};
         for (int axis = 0; axis < MAX_RANK; axis++) box.sizes[axis] = request.sizes[axis];
-        for (int k = 0; k < MAX_OPERANDS; k++) box.data[k] = memory + request.offsets[k];
+        for (int k = 0; k < MAX_OPERANDS; k++)  // An iota's address comes complemented.
+            box.data[k] = request.offsets[k] < 0 ? (void *)~request.offsets[k] : memory + request.offsets[k];
         kernels[request.kernel](&box);
         fwrite(memory, request.bytes, 1, stdout);
         fflush(stdout);

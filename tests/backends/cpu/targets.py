@@ -57,13 +57,17 @@ TARGETS = [Target(compiler, each) for compiler in ("gcc", "clang") for each in (
 
 
 class Executable:
-    """Kernels by name, built into one program. `wide` gives all of them the lanes of a kernel with 64-bit values."""
+    """Kernels by name, built into one program. `wide` gives all of them the lanes of a kernel with 64-bit values.
+
+    Otherwise such values are held in pairs of vectors.
+    """
 
     def __init__(self, target, kernels, folder, wide):
         build, run = target.commands()
         self.kernels = kernels
         named = [dataclasses.replace(kernel, name=f"kernel{index}") for index, kernel in enumerate(kernels.values())]
-        parts = ["#define NPUFUSE_64_BIT"] * wide + [render(kernel) for kernel in named]
+        halved = "#define NPUFUSE_64_BIT"
+        parts = [halved] * wide + [render(kernel).replace(halved, '#include "pairs.h"') for kernel in named]
         parts.append(f"static void (*const kernels[])(const box_t *) = {{{', '.join(map(symbol, named))}}};")
         source, binary = folder / "kernels.c", folder / "kernels"
         source.write_text("\n".join([*parts, Path(__file__).with_name("driver.c").read_text()]))
@@ -92,7 +96,11 @@ class Executable:
 
     def launch(self, name, geometry, addresses, scalars, guard):
         kernel, memory, offsets, spans = self.kernels[name], bytearray(), [], []
+        iotas = {instr.slot for instr in kernel.body if instr.prim == "iota"}
         for (dtype, _), strides, address in zip(kernel.operands, geometry.strides, addresses, strict=True):
+            if len(offsets) in iotas:
+                offsets.append(~address)
+                continue
             extent = 1 + sum((size - 1) * stride for size, stride in zip(geometry.sizes, strides, strict=True))
             start, length = address - guard * dtype.size, (extent + 2 * guard) * dtype.size
             spans.append((start, len(memory), length))

@@ -27,7 +27,7 @@ from npufuse.backends.cpu.passes import Passes
 from npufuse.backends.cpu.split import split
 from npufuse.backends.cpu.staging import stage
 from npufuse.ir.kernel import Geometry
-from npufuse.ir.prims import BF16, BOOL, F32, F64, I32, I64, PRIMS, REDUCTIONS, U8, DType
+from npufuse.ir.prims import BF16, BOOL, F32, F64, I32, I64, PRIMITIVES, REDUCTIONS, U8, DType
 
 BACKEND = CpuBackend()
 THREADS = (1, 2, 5)
@@ -84,6 +84,13 @@ def test_random_kernel_with_totals(seed):
     check(kernel, *(layout(kernel, each, seed) for each in sizes), seed=seed)
 
 
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_random_kernel_with_iota_and_take(pattern, seed):
+    kernel = random_kernel(seed, pattern, BACKEND.limits, indexed=True)
+    check(kernel, *(layout(kernel, random_sizes(seed, kernel.rank, numel), seed) for numel in (1, 300, 20_000)))
+
+
 @pytest.mark.parametrize("pattern", [*PATTERNS, "totals"])
 def test_large_and_small_jobs_run_in_one_launch(pattern):
     kernel = random_kernel(1, pattern, BACKEND.limits)
@@ -100,7 +107,7 @@ def test_every_prim_builds_and_agrees(dtype):
         builder = Builder("k")
         mask, x, y = builder.input(BOOL, "1"), builder.input(dtype, "1"), builder.input(dtype, "1")
         for prim in prims[start : start + BACKEND.limits.max_stores]:
-            args = (mask, x, y) if prim == "where" else (x, y, x)[: PRIMS[prim][0]]
+            args = (mask, x, y) if prim == "where" else (x, y, x)[: PRIMITIVES[prim].arity]
             builder.output(builder.op(prim, *args), "1")
         kernel = builder.kernel()
         check(kernel, layout(kernel, (101,)), rtol=1.3e-6 * dtype.is_float, atol=1e-5 * dtype.is_float)
@@ -211,7 +218,7 @@ def test_results_that_bypass_the_cache_are_whole_at_any_alignment(dtype, monkeyp
     kernel = builder.kernel()
     geometry = Geometry((600, 192), ((192, 1), (193, 1)))
     assert hints.streams(Passes(kernel), geometry)
-    assert not hints.streams(Passes(kernel), geometry._replace(sizes=(600, 191)))
+    assert not hints.streams(Passes(kernel), Geometry((600, 191), geometry.strides))
     check(kernel, geometry)
 
 

@@ -1,22 +1,72 @@
-"""The advice to use huge pages."""
+"""The pool that gives large results memory that is already mapped."""
 
-import ctypes
-import mmap
-import re
-from pathlib import Path
+import io
+import random
+import resource
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from backends.kernels import softmax
 
-from npufuse.backends.cpu.memory import HUGE_PAGE_BYTES, advise_huge_pages
+import npufuse
+from npufuse.backends.cpu.backend import CpuBackend
+
+MIB = 1 << 20
+LARGE = 9 * MIB  # In floats. The C library maps this much afresh every time.
 
 
-@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="Linux has no huge pages here")
-def test_only_whole_huge_pages_inside_the_range_are_advised():
-    memory = mmap.mmap(-1, 6 * HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    boundary = address + -address % HUGE_PAGE_BYTES
-    advise_huge_pages(boundary + 1, 4 * HUGE_PAGE_BYTES - 2)
+@pytest.fixture(scope="module")
+def pool():
+    backend = CpuBackend()
+    backend.build(softmax("kr", "s1"))
+    return backend.runtime.pool
 
-    regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
-    advised = [(int(start, 16), int(end, 16)) for start, end, flags in regions if "hg" in flags.split()]
-    assert (boundary + HUGE_PAGE_BYTES, boundary + 3 * HUGE_PAGE_BYTES) in advised
+
+def adopted(pool, nbytes):
+    tensor = torch.empty(nbytes, dtype=torch.uint8)
+    pool.adopt(tensor.untyped_storage())
+    return tensor
+
+
+def test_a_repeated_result_takes_no_page_faults(pool):
+    adopted(pool, 4 * LARGE).fill_(1)
+    tensor = adopted(pool, 4 * LARGE)
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    tensor.fill_(2)
+    assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before < 9
+
+
+def test_memory_that_is_mapped_or_pooled_already_stays_where_it_is(pool):
+    for tensor in (torch.ones(LARGE), adopted(pool, 4 * LARGE)):
+        address = tensor.data_ptr()
+        pool.adopt(tensor.untyped_storage())
+        assert tensor.data_ptr() == address
+
+
+def test_blocks_never_overlap_and_little_stays_idle(pool):
+    def churn(seed):
+        rng, held = random.Random(seed), {}
+        for turn in range(150):
+            tensor, mark = held.pop(slot := rng.randrange(12), (None, None))
+            assert tensor is None or tensor[:: 1 << 17].eq(mark).all()
+            tensor = adopted(pool, rng.choice((MIB // 4, MIB, 40 * MIB)) + rng.randrange(MIB))
+            tensor[:: 1 << 17] = mark = (seed + 2 * turn) % 256
+            held[slot] = tensor, mark
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(churn, range(2)))
+    assert 0 < pool.idle_bytes() <= 44 * MIB + 2 * 13 * 41 * MIB // 5
+
+
+def test_a_pooled_result_is_an_ordinary_tensor(monkeypatch):
+    monkeypatch.delenv("NPUFUSE_POISON")  # It would map the memory.
+    x = torch.arange(LARGE, dtype=torch.float32)
+    with npufuse.fusion(min_numel=0) as report:
+        results = [x * 2 + k for k in range(3)]
+    assert report.launches
+    assert results[0].data_ptr() % resource.getpagesize() == 0  # The C library's are not aligned so.
+    assert torch.equal(results[0].resize_(LARGE + 5)[:LARGE], x * 2)
+    assert torch.equal(results[1].share_memory_(), x * 2 + 1)
+    torch.save(results[2], file := io.BytesIO())
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue())), x * 2 + 2)

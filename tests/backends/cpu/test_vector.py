@@ -10,11 +10,13 @@ import torch
 from backends.cpu.targets import TARGETS, Executable, assert_identical, bit_patterns
 from backends.kernels import Builder, check_launch, layout
 
+from npufuse.backends.cpu.width import PAIRED_PRIMS
 from npufuse.backends.interpreter import TORCH_DTYPES, evaluate
-from npufuse.ir.prims import BF16, BOOL, F16, F32, F64, I32, I64, PRIMS, REDUCTIONS, U8, DType
+from npufuse.ir.prims import BF16, BOOL, F16, F32, F64, I32, I64, PRIMITIVES, REDUCTIONS, U8, DType
 
 APPROXIMATE = {"exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "pow", "fmod", "fma"}
 NARROW = [dtype for dtype in DType if dtype.size < 8]
+PAIRED_CASTS = {BOOL: DType, I32: DType, I64: DType, F32: [*NARROW, F64], F64: [BOOL, F32]}
 
 
 def casts(source, targets):
@@ -25,15 +27,25 @@ def casts(source, targets):
     return builder.kernel()
 
 
-def exact_prims(dtype):
-    return [prim for prim, (_, dtypes) in PRIMS.items() if dtype in dtypes and prim not in APPROXIMATE | REDUCTIONS]
-
-
-def primitives(dtype):
+def primitives(dtype, wide):
     builder = Builder("k")
     mask, x, y = builder.input(BOOL, "1"), builder.input(dtype, "1"), builder.input(dtype, "1")
-    for prim in exact_prims(dtype):
-        builder.output(builder.op(prim, *((mask, x, y) if prim == "where" else (x, y)[: PRIMS[prim][0]])), "1")
+    for prim, (_, arity, dtypes, _) in PRIMITIVES.items():
+        if (
+            dtype in dtypes
+            and prim not in APPROXIMATE | REDUCTIONS
+            and (wide or dtype in NARROW or prim in PAIRED_PRIMS)
+        ):
+            builder.output(builder.op(prim, *((mask, x, y) if prim == "where" else (x, y)[:arity])), "1")
+    return builder.kernel()
+
+
+def indexed():
+    builder = Builder("kk")
+    for dtype, steps in [(I32, "s1"), (I64, "1s")]:
+        places = builder.iota(dtype, steps)
+        builder.output(places, "s1")
+        builder.output(builder.take(F32, "s0", builder.op("and", places, builder.const(15, dtype))), "s1")
     return builder.kernel()
 
 
@@ -84,10 +96,12 @@ def kernels(wide):
     numbers = [dtype for dtype in (F32, I32, F64, I64) if dtype in dtypes]
     return {
         **{("casts", source): casts(source, dtypes) for source in dtypes},
-        **{("primitives", dtype): primitives(dtype) for dtype in (*numbers, BOOL)},
+        **({} if wide else {("casts", source): casts(source, targets) for source, targets in PAIRED_CASTS.items()}),
+        **{("primitives", dtype): primitives(dtype, wide) for dtype in (F32, I32, F64, I64, BOOL)},
         **{("fma", dtype): fma(dtype) for dtype in numbers if dtype.is_float},
         **{("reductions", axes): reductions(axes, numbers) for axes in ("kr", "rk")},
-        ("access", None): access([BOOL, BF16, F32, I64] if wide else [BOOL, BF16, F32]),
+        ("access", None): access([BOOL, BF16, F32, I64]),
+        ("indexed", None): indexed(),
         ("chain", None): bfloat16_chain(),
     }
 
@@ -169,8 +183,8 @@ def test_primitives_match_eager(built):
             x, y = (torch.cat([edges, bit_patterns(x.dtype, 3000, seed)]) for seed, edges in enumerate((x, y)))
         inputs = [torch.arange(len(x)) % 3 == 0, x, y]
         values = evaluate(kernel.body, kernel.reduced, inputs, [])
-        for prim, store, actual in zip(exact_prims(dtype), kernel.stores, built.map(name, *inputs), strict=True):
-            expected = values[store.value]
+        for store, actual in zip(kernel.stores, built.map(name, *inputs), strict=True):
+            prim, expected = kernel.body[store.value].prim, values[store.value]
             if prim == "sqrt":  # Eager's is not always correctly rounded.
                 expected = torch.tensor([math.nan if v < 0 else math.sqrt(v) for v in x.tolist()], dtype=x.dtype)
             if prim in ("max", "min"):  # A tie between zeros may have either sign.
@@ -206,6 +220,12 @@ def test_bfloat16_chains_round_after_every_op_and_keep_every_nan(built):
 def test_partial_and_strided_vectors_touch_nothing_else(built):
     ((name, kernel),) = each(built, "access")
     for columns in (1, 2, 3, 7, 8, 15, 16, 17, 35):
+        check_launch(built.program(name), kernel, layout(kernel, (3, columns), seed=columns))
+
+
+def test_iota_and_take(built):
+    ((name, kernel),) = each(built, "indexed")
+    for columns in (1, 7, 35):
         check_launch(built.program(name), kernel, layout(kernel, (3, columns), seed=columns))
 
 

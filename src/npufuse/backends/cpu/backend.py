@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from npufuse.backends.compiler import HostCompiler
-from npufuse.backends.cpu.program import CpuProgram, Runtime, open_runtime
+from npufuse.backends.cpu.program import CpuProgram
 from npufuse.backends.cpu.render import render, symbol
+from npufuse.backends.cpu.runtime import SOURCE, Runtime
 from npufuse.backends.cpu.split import MAX_OPERANDS, MAX_RANK, holds_row
 from npufuse.ir.costs import Costs
 from npufuse.ir.kernel import Kernel, Limits
-from npufuse.ir.prims import EVERY_DTYPE, PRIMS
+from npufuse.ir.prims import EVERY_DTYPE, I32, I64, PRIMITIVES
 
 INCLUDE = Path(__file__).with_name("include")
 
@@ -21,6 +22,7 @@ PORTABLE_FLAGS = (
 # The process has the C and math libraries loaded already, and linking them again takes a fifth of a kernel's build.
 # It would also tie the binary to this machine's version of them.
 _QUICK_LINK = ("-nostdlib", "-fno-lto")
+_RUNTIME_FLAGS = ("-O1", "-pipe", *_QUICK_LINK)
 _MAX_STORES = 12
 
 
@@ -33,33 +35,29 @@ class CpuBackend:
     )
     limits = Limits(
         dtypes=EVERY_DTYPE,
-        prims={prim: dtypes for prim, (_, dtypes) in PRIMS.items()},
+        prims={name: primitive.dtypes for name, primitive in PRIMITIVES.items()},
         max_rank=MAX_RANK,
         max_loads=MAX_OPERANDS - _MAX_STORES,
         max_stores=_MAX_STORES,
         max_scalars=48,
         max_cost=400,
         strided_lanes=True,
+        iota=frozenset({I32, I64}),
+        take=frozenset({I32, I64}),
+        max_jobs=256,
         max_column_sums=4,
         holds_row=holds_row,
     )
 
     def __init__(self) -> None:
         self._compiler = HostCompiler("CC", "cc", (*PORTABLE_FLAGS, *_QUICK_LINK), INCLUDE)
-        self._loaded: Runtime | None = None
+        self.runtime: Runtime | None = None  # It comes with the first kernel, so that nothing else waits for it.
 
     def render(self, kernel: Kernel) -> str:
         return render(kernel)
 
     def build(self, kernel: Kernel) -> CpuProgram:
-        runtime = self._runtime
+        if self.runtime is None:  # Builds that race each load an equal library, and none waits for a lock.
+            self.runtime = Runtime(HostCompiler("CC", "cc", _RUNTIME_FLAGS, INCLUDE).library(SOURCE, ".c")[0])
         library, compiled = self._compiler.library(render(kernel), ".c")
-        return CpuProgram(kernel, library[symbol(kernel)], runtime, compiled)
-
-    @property
-    def _runtime(self) -> Runtime:
-        """It takes no lock, which a fork could leave held. Builds that race each load an equal library."""
-        if self._loaded is None:
-            compiler = HostCompiler("CC", "cc", ("-O1", "-pipe", *_QUICK_LINK), INCLUDE)
-            self._loaded = open_runtime(compiler.library('#include "runtime.c"\n', ".c")[0])
-        return self._loaded
+        return CpuProgram(kernel, library[symbol(kernel)], self.runtime, compiled)

@@ -1,24 +1,24 @@
-"""Asks Linux to back large results with huge pages."""
+"""Gives large results memory that is already mapped, from the pool in include/pool.c."""
 
 import ctypes
-import mmap
 
-from npufuse.backends.sizes import round_up
+import torch
 
-HUGE_PAGE_BYTES = 2 << 20
+from npufuse.torch_private import address_of, is_profiling, owner_of
 
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-_MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
+MIN_POOLED_BYTES = 256 << 10
 
 
-def advise_huge_pages(address: int, nbytes: int) -> None:
-    """Lets the first write to fresh memory take one page fault where it would take 512.
+class Pool:
+    """PyTorch's allocator is left as it is. A storage that has the pool's memory still resizes through it."""
 
-    Only whole huge pages inside the range are named, so its neighbours are left alone. It is only advice: a kernel
-    without transparent huge pages refuses it, and nothing changes.
-    """
-    start = round_up(address, HUGE_PAGE_BYTES)
-    end = (address + nbytes) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
-    if start < end and _MADV_HUGEPAGE is not None:
-        _madvise(start, end - start, _MADV_HUGEPAGE)
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._adopt = library.npufuse_adopt
+        self._adopt.argtypes, self._adopt.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t), None
+        self.idle_bytes = library.npufuse_idle_bytes
+        self.idle_bytes.restype = ctypes.c_size_t
+
+    def adopt(self, storage: torch.UntypedStorage) -> None:
+        """The storage's address may change, and its contents are lost. The profiler would take that for a free."""
+        if not is_profiling():
+            self._adopt(owner_of(storage), address_of(storage), storage.nbytes())

@@ -57,15 +57,16 @@ class Passes:
         self.in_order = self._plan_passes()
         for each in self.in_order:
             each.ways = self._count_ways(each)
+        self.loaded = {instr.slot for instr in kernel.body if instr.prim == "load"}
+        self.walked = self.loaded | {store.operand for store in kernel.outputs}  # All but iotas and tables.
         self.prefetched = self._find_prefetched()
         for turn, operand in enumerate(self.prefetched, 1):
             self.in_order[turn % len(self.in_order)].prefetched.append(operand)
-        loaded = {instr.slot for instr in kernel.body if instr.prim == "load"}
         # The results that may bypass the cache.
         self.streamed = [
             store.operand
             for store in kernel.stores
-            if store.operand in self.prefetched and store.operand not in loaded and kernel.is_per_element(store)
+            if store.operand in self.prefetched and store.operand not in self.loaded and kernel.is_per_element(store)
         ]
         self.kept_columns = self._find_kept_columns()
 
@@ -165,7 +166,7 @@ class Passes:
         return [
             index
             for index, (_, steps) in enumerate(self.kernel.operands)
-            if steps[-1] is Stride.UNIT and (axis < 0 or steps[axis] is Stride.ANY)
+            if index in self.walked and steps[-1] is Stride.UNIT and (axis < 0 or steps[axis] is Stride.ANY)
         ]
 
     def _find_kept_columns(self) -> list[int]:

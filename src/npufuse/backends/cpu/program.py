@@ -1,13 +1,11 @@
-"""A loaded kernel, and the launch records with which include/runtime.c runs it."""
+"""A loaded kernel, and the launch records with which include/launch.c runs it."""
 
 import ctypes
 import math
-import os
 import struct
 from array import array
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,27 +13,16 @@ import torch
 from npufuse.backends.base import Launch
 from npufuse.backends.cpu import hints
 from npufuse.backends.cpu.passes import Passes
+from npufuse.backends.cpu.runtime import Runtime
 from npufuse.backends.cpu.split import MAX_OPERANDS, PARALLEL_WORK, split
 from npufuse.backends.cpu.staging import stage
 from npufuse.ir.kernel import Geometry, Kernel, Stride
 
-Runtime = Callable[[bytes, bytes], None]  # Takes a launch record, and the addresses and scalars.
-
 _RECENT_JOBS = 32  # A model's layers repeat a few geometries.
-_FORKED_WITHOUT_EXEC = 0x40  # Among the flags in /proc/self/stat.
-
-
-def open_runtime(library: ctypes.CDLL) -> Runtime:
-    flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-    ctypes.c_int64.in_dll(library, "npufuse_unforked_process").value = (
-        0 if flags & _FORKED_WITHOUT_EXEC else os.getpid()
-    )
-    library.npufuse_launch.restype = None
-    return library.npufuse_launch
 
 
 class _Job(NamedTuple):
-    record: bytes  # The `job_t` of include/runtime.c.
+    record: bytes  # The `job_t` of include/launch.c.
     is_shared: bool
     work: int
 
@@ -59,7 +46,7 @@ class CpuProgram:
         """A job is cut up as it would be alone, so its bits do not depend on the others."""
         count = len(geometries)
         pack = _packer(count * len(self._passes.kernel.operands), self._scalars * count)
-        runtime, get_num_threads = self._runtime, torch.get_num_threads
+        runtime, get_num_threads = self._runtime.launch, torch.get_num_threads
         records: dict[int, bytes] = {}
 
         def launch(addresses: Sequence[int], scalars: Sequence[float]) -> int:

@@ -7,11 +7,12 @@ from functools import reduce
 
 from npufuse.backends.cpu.passes import Pass, Passes
 from npufuse.backends.cpu.rounding import roundings
-from npufuse.ir.kernel import Instr, Kernel, Stride
-from npufuse.ir.prims import BF16, COMPARISONS, F32, F64, I64, REDUCTIONS, DType
+from npufuse.backends.cpu.width import Width, width
+from npufuse.ir.kernel import READS, Instr, Kernel, Stride
+from npufuse.ir.prims import BF16, COMPARISONS, F32, I64, REDUCTIONS, DType, Kind, of_kind
 
 _SUFFIXES = dict(zip(DType, ("bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"), strict=True))
-_ELEMENTARY = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "pow", "fmod"})
+_ELEMENTARY = of_kind(Kind.ELEMENTARY) | {"fmod"}  # What include/elementary.h has.
 
 
 def render(kernel: Kernel) -> str:
@@ -42,9 +43,7 @@ class _Renderer:
         self.last = kernel.rank - 1
         self.saved = [value for each in self.passes.in_order for value in each.saved]
         self.roundings = roundings(kernel)
-        self.shares_rows = (
-            not kernel.column_sums
-        )  # Whether threads that cooperate take parts of each row, or whole rows.
+        self.shares_rows = not kernel.column_sums  # Otherwise threads that cooperate take whole rows.
         self.way = 0  # Which of the vectors that the innermost loop takes at a time is being written.
         self.lines: list[str] = []
         self.indent = 0
@@ -68,10 +67,14 @@ class _Renderer:
 
     def _includes(self) -> None:
         body = self.kernel.body
-        if any(instr.dtype in (F64, I64) for instr in body):
+        if (chosen := width(self.kernel)) is Width.HALVED:
             self._line("#define NPUFUSE_64_BIT")
         self._line('#include "box.h"')
         self._line('#include "vector.h"')
+        if chosen is Width.PAIRED:
+            self._line('#include "pairs.h"')
+        if any(instr.prim in ("iota", "take") for instr in body):
+            self._line('#include "index.h"')
         if any(body[value].prim in _ELEMENTARY for value in self.passes.live):
             self._line('#include "elementary.h"')
         if self.passes.reductions or self.kernel.column_sums:
@@ -83,10 +86,13 @@ class _Renderer:
         rank = self.kernel.rank
         self._line(f"const int64_t {', '.join(f'n{axis} = box->sizes[{axis}]' for axis in range(rank))};")
         stored = {store.operand for store in self.kernel.outputs}
+        counted = {instr.slot for instr in self.kernel.body if instr.prim == "iota"}
         for index, (dtype, steps) in enumerate(self.kernel.operands):
-            self._line(
-                f"{'' if index in stored else 'const '}s_{_SUFFIXES[dtype]} *const p{index} = box->data[{index}];"
-            )
+            element = f"s_{_SUFFIXES[dtype]}"
+            if index in counted:
+                self._line(f"const int64_t p{index} = (intptr_t)box->data[{index}] / (int64_t)sizeof({element});")
+            else:
+                self._line(f"{'' if index in stored else 'const '}{element} *const p{index} = box->data[{index}];")
             axes = [axis for axis, step in enumerate(steps) if step is Stride.ANY]
             if strides := ", ".join(f"s{index}_{axis} = box->strides[{index * rank + axis}]" for axis in axes):
                 self._line(f"const int64_t {strides};")
@@ -115,7 +121,7 @@ class _Renderer:
             ways = max(each.ways for each in passes.in_order)
             self._line(f"struct {{ {fields} }} *const scratch = box->scratch;")
             self._line(f"const int64_t row_vectors = ((n{self.last} - 1) / ({ways} * LANES) + 1) * {ways};")
-            room = "SCRATCH_BYTES" + " - TOTALS_BYTES" * bool(self.kernel.column_sums)
+            room = "SCRATCH_BYTES - TOTALS_BYTES" if self.kernel.column_sums else "SCRATCH_BYTES"
             self._line(f"const int row_fits = {outer_sizes}row_vectors * sizeof *scratch <= {room};")
 
     def _start_totals(self) -> None:
@@ -209,7 +215,7 @@ class _Renderer:
             total = f"totals[{self._slot}].of{operand}"
             self._line(f"{total} = fold_sum_f32({total}, {self._name(value)}, FULL_TAIL);")
         for operand in each.prefetched:
-            condition = "if (last_streamed < 0) " * (operand in self.passes.streamed)
+            condition = "if (last_streamed < 0) " if operand in self.passes.streamed else ""
             self._line(f"{condition}prefetch({self._address(operand)} + lead{operand});")
 
     def _fetch_columns(self, values: Collection[int]) -> None:
@@ -226,7 +232,7 @@ class _Renderer:
 
     def _final_stores(self) -> None:
         if self.passes.final_stores:
-            with self._block("if (box->leader)" * self.shares_rows):
+            with self._block("if (box->leader)" if self.shares_rows else ""):
                 for store in self.passes.final_stores:
                     self._write(store.operand, self._name(store.value))
 
@@ -247,11 +253,8 @@ class _Renderer:
     def _expression(self, value: int) -> str:
         instr = self.kernel.body[value]
         prim, suffix = instr.prim, _SUFFIXES[instr.dtype]
-        if prim == "load":
-            step, address = self.kernel.operands[instr.slot].strides[-1], self._address(instr.slot)
-            if step is Stride.ANY:
-                return f"gather_{suffix}({address}, s{instr.slot}_{self.last}, {self._tail})"
-            return f"load_{suffix}({address}, {self._tail})" if step else f"splat_{suffix}(*({address}))"
+        if prim in READS:
+            return self._read(instr)
         if prim == "scalar":
             function = "scalar_f32" if instr.dtype is F32 else f"splat_{suffix}"
             return f"{function}(box->scalars[{instr.slot}].{'real' if instr.dtype.is_float else 'whole'})"
@@ -268,6 +271,22 @@ class _Renderer:
             how = self.roundings[instr.args[0]].name.lower() if instr.dtype is BF16 else "cast"
             function = f"{how}_{source}_{suffix}"
         return f"{function}({', '.join(map(self._name, instr.args))})"
+
+    def _read(self, instr: Instr) -> str:
+        suffix, address = _SUFFIXES[instr.dtype], self._address(instr.slot)
+        stride = self.kernel.operands[instr.slot].strides[-1]
+        step = f"s{instr.slot}_{self.last}" if stride is Stride.ANY else int(stride)
+        if instr.prim == "iota":
+            return f"IOTA({suffix}, {address}, {step})"
+        if instr.prim == "take":
+            (offset,) = instr.args
+            offset_suffix, offsets = _SUFFIXES[self.kernel.body[offset].dtype], self._name(offset)
+            if self._is_innermost(offset):
+                return f"TAKE({suffix}, {offset_suffix}, {address}, {step}, {offsets}, {self._tail})"
+            address += f" + LANES_AS_ARRAY({offset_suffix}, {offsets})[0]"
+        if stride is Stride.ANY:
+            return f"gather_{suffix}({address}, {step}, {self._tail})"
+        return f"load_{suffix}({address}, {self._tail})" if stride else f"splat_{suffix}(*({address}))"
 
     def _address(self, operand: int) -> str:
         terms = [f"p{operand}"]

@@ -11,13 +11,13 @@ from npufuse.backends.cpu.split import GRANULE
 from npufuse.backends.sizes import divide_up, round_up
 from npufuse.ir.kernel import Geometry, Kernel, Stride
 
-STAGING_BYTES = 256 << 10  # As in include/runtime.c.
+STAGING_BYTES = 256 << 10  # As in include/launch.c.
 _LINE_BYTES = 64
 _CONFLICTING_BYTES = 512  # A multiple of this maps a tile's rows to an eighth of the first-level cache, or less.
 
 
 class Staged(NamedTuple):
-    """The `staged_t` of include/runtime.c."""
+    """The `staged_t` of include/launch.c."""
 
     operand: int
     offset: int  # In bytes, within the buffer.
@@ -37,6 +37,8 @@ def stage(kernel: Kernel, geometry: Geometry, cuts: Sequence[int]) -> tuple[list
     offset = 0
     for index, (dtype, steps) in enumerate(kernel.operands):
         if any(kernel.reduced) or steps[-1] is not Stride.ANY or steps.count(Stride.UNIT) != 1:
+            continue
+        if index not in loaded | stored:  # It is an iota or a table.
             continue
         dense_axis = steps.index(Stride.UNIT)
         lines = divide_up(tile[dense_axis] * dtype.size, _LINE_BYTES)

@@ -1,0 +1,158 @@
+// Memory for large results, which stays mapped when they are freed. The C library hands such memory back to Linux, and
+// the page faults that fetch it again cost several times as much as a kernel that fills it.
+#include <sched.h>
+#include <stdint.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define PAGE ((uintptr_t)getpagesize())
+#define HUGE_PAGE ((uintptr_t)2 << 20)
+#define ROUND_DOWN(n, unit) ((n) / (unit) * (unit))
+#define ROUND_UP(n, unit) ROUND_DOWN((n) + (unit) - 1, unit)
+
+// PyTorch's own ops cannot use idle memory, so it is held within what npufuse may take beyond eager's peak.
+#define IDLE_LIMIT(peak) (((uintptr_t)44 << 20) + (peak) / 5)
+#define MAX_EXTENTS 1024
+#define HEADER_BYTES 64  // The end of a block's first page holds the block's length. The data follow.
+
+typedef struct {
+    uintptr_t start, end;
+} extent_t;
+
+static struct {
+    extent_t idle[MAX_EXTENTS];  // In the order of their addresses, and never touching.
+    int count;
+    uintptr_t idle_bytes, used_bytes, peak_bytes;
+    int holder;  // The process in which a thread holds the lock, or 0.
+} pool;
+
+// Tensors are freed on any thread. A lock that is held in another process came through a fork, with half-changed lists.
+static void lock(void) {
+    const int self = getpid();
+    int holder;
+    while ((holder = __atomic_exchange_n(&pool.holder, self, __ATOMIC_ACQUIRE)) == self) sched_yield();
+    if (holder) pool.count = pool.idle_bytes = 0;
+}
+
+static void unlock(void) { __atomic_store_n(&pool.holder, 0, __ATOMIC_RELEASE); }
+
+static uintptr_t length(extent_t extent) { return extent.end > extent.start ? extent.end - extent.start : 0; }
+
+static extent_t huge_pages_in(extent_t extent) {
+    return (extent_t){ROUND_UP(extent.start, HUGE_PAGE), ROUND_DOWN(extent.end, HUGE_PAGE)};
+}
+
+static void unmap(extent_t extent) {
+    if (length(extent)) munmap((void *)extent.start, length(extent));
+}
+
+static extent_t remove_idle(int at) {
+    const extent_t extent = pool.idle[at];
+    __builtin_memmove(pool.idle + at, pool.idle + at + 1, (--pool.count - at) * sizeof extent);
+    pool.idle_bytes -= length(extent);
+    return extent;
+}
+
+static void add_idle(extent_t extent) {
+    if (!length(extent)) return;
+    int at = 0;
+    while (at < pool.count && pool.idle[at].start < extent.start) at++;
+    if (at < pool.count && pool.idle[at].start == extent.end) extent.end = remove_idle(at).end;
+    if (at > 0 && pool.idle[at - 1].end == extent.start) extent.start = remove_idle(--at).start;
+    if (pool.count == MAX_EXTENTS) return unmap(extent);
+    __builtin_memmove(pool.idle + at + 1, pool.idle + at, (pool.count++ - at) * sizeof extent);
+    pool.idle[at] = extent;
+    pool.idle_bytes += length(extent);
+}
+
+// The shortest idle extent that has `bytes`, in all or in whole huge pages, or -1.
+static int shortest(uintptr_t bytes, int is_huge) {
+    int best = -1;
+    for (int at = 0; at < pool.count; at++) {
+        const extent_t extent = pool.idle[at];
+        const int fits = length(is_huge ? huge_pages_in(extent) : extent) >= bytes;
+        if (fits && (best < 0 || length(extent) < length(pool.idle[best]))) best = at;
+    }
+    return best;
+}
+
+// Whole huge pages go first, since unmapping part of one breaks it up. Long extents go last, since they fit any result.
+static void trim(uintptr_t limit) {
+    while (pool.idle_bytes > limit) {
+        const uintptr_t excess = ROUND_UP(pool.idle_bytes - limit, HUGE_PAGE);
+        const int at = shortest(HUGE_PAGE, 1);
+        const extent_t extent = remove_idle(at < 0 ? shortest(1, 0) : at);
+        extent_t dropped = at < 0 ? extent : huge_pages_in(extent);
+        if (length(dropped) > excess) dropped.end = dropped.start + excess;
+        unmap(dropped);
+        add_idle((extent_t){extent.start, dropped.start});
+        add_idle((extent_t){dropped.end, extent.end});
+    }
+}
+
+// Linux puts each new mapping just below the last, so idle extents join across them.
+static void map_more(uintptr_t bytes) {
+    bytes = ROUND_UP(bytes, HUGE_PAGE);
+    const uintptr_t padded = bytes + HUGE_PAGE - PAGE;
+    void *const mapping = mmap(0, padded, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED) return;
+    const extent_t whole = {(uintptr_t)mapping, (uintptr_t)mapping + padded}, aligned = huge_pages_in(whole);
+    unmap((extent_t){whole.start, aligned.start});
+    unmap((extent_t){aligned.end, whole.end});
+    madvise((void *)aligned.start, bytes, MADV_HUGEPAGE);  // One page fault where there would be 512.
+    add_idle(aligned);
+}
+
+static void *take(uintptr_t nbytes) {
+    const uintptr_t bytes = PAGE + ROUND_UP(nbytes, PAGE);
+    lock();
+    if (shortest(bytes, 0) < 0) map_more(bytes);
+    const int at = shortest(bytes, 0);
+    char *data = 0;
+    if (at >= 0) {
+        const extent_t extent = remove_idle(at);
+        add_idle((extent_t){extent.start, extent.end - bytes});
+        data = (char *)(extent.end - bytes + PAGE);
+        pool.used_bytes += bytes;
+        if (pool.used_bytes > pool.peak_bytes) pool.peak_bytes = pool.used_bytes;
+    }
+    trim(data ? IDLE_LIMIT(pool.peak_bytes) : 0);
+    unlock();
+    if (data) *(uintptr_t *)(data - HEADER_BYTES) = bytes;
+    return data;
+}
+
+static void give_back(void *data) {
+    const uintptr_t start = (uintptr_t)data - PAGE, bytes = *(uintptr_t *)((char *)data - HEADER_BYTES);
+    lock();
+    pool.used_bytes -= bytes;
+    add_idle((extent_t){start, start + bytes});
+    trim(IDLE_LIMIT(pool.peak_bytes));
+    unlock();
+}
+
+// Judged by one page near the end, since the C library's own records touch the start.
+static int is_mapped(const void *data, uintptr_t nbytes) {
+    unsigned char state = 0;
+    mincore((void *)ROUND_DOWN((uintptr_t)data + nbytes / 4 * 3, PAGE), 1, &state);
+    return state & 1;
+}
+
+// How a storage of PyTorch's holds its memory.
+typedef struct {
+    void *data;
+    void (*deleter)(void *);
+    void *context;
+} owner_t;
+
+// Exchanges a storage's unwritten memory for the pool's, unless it is mapped already or was not plainly allocated.
+void npufuse_adopt(owner_t *owner, void *data, uintptr_t nbytes) {
+    if (owner->data != data || owner->context != data || owner->deleter == give_back || is_mapped(data, nbytes)) return;
+    void *const pooled = take(nbytes);
+    if (!pooled) return;
+    const owner_t old = *owner;
+    *owner = (owner_t){pooled, give_back, pooled};
+    old.deleter(old.context);
+}
+
+uintptr_t npufuse_idle_bytes(void) { return pool.idle_bytes; }
