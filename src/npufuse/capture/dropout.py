@@ -16,6 +16,7 @@ from npufuse.torch_private import empty_strided_cpu
 
 OP = torch.ops.aten.bernoulli_.float
 MIN_DRAWS = 8192  # PyTorch draws fewer than this in the time that it takes to save and restore the generator.
+SECONDS_SAVED_PER_DRAW = 4e-9
 
 _DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool, torch.uint8})
 
@@ -36,6 +37,8 @@ class Bernoulli(Eager):
         if reason is None:
             mask = empty_strided_cpu(tuple(target.shape), target.stride(), torch.bool)
             if host(block.options.backend).draw_mask(mask, p, kwargs.get("generator")):
+                if block.part:
+                    block.part.balance += mask.numel() * SECONDS_SAVED_PER_DRAW
                 return self.copy.run(block, (target, mask), {})
         return self.fall_back(block, args, kwargs, reason or Refusal.RANDOM_STREAM)
 

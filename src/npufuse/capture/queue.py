@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Collection, Iterable
 from itertools import count
-from operator import attrgetter
 from typing import Any
 from weakref import ref
 
@@ -13,7 +12,7 @@ import torch
 from npufuse.capture import aliases, foreign, parts
 from npufuse.capture.interrupts import HeldInterrupt
 from npufuse.engine import builds
-from npufuse.engine.calls import Buffer, Call, Context
+from npufuse.engine.calls import Buffer, Call, Context, linked_calls
 from npufuse.engine.flush import run_calls
 from npufuse.lower.key import PLAIN
 from npufuse.lower.signature import Use
@@ -202,7 +201,7 @@ class Queue:
             with HeldInterrupt():
                 try:
                     self._is_busy = True
-                    calls = list(self.calls) if buffers is None else _linked_calls(buffers)
+                    calls = list(self.calls) if buffers is None else linked_calls(buffers)
                     contexts = dict.fromkeys([call.context for call in calls])
                     if contexts:
                         self._run_each([[call for call in calls if call.context is c] for c in contexts], reason, op)
@@ -247,20 +246,6 @@ class Queue:
 
     def _in_child(self) -> None:
         self.lock = threading.RLock()
-
-
-def _linked_calls(buffers: Iterable[Buffer]) -> list[Call]:
-    seen = set(buffers)
-    frontier, calls = list(seen), set()
-    while frontier:
-        for call in frontier.pop().calls:
-            if call not in calls:
-                calls.add(call)
-                for buffer in call.buffers:
-                    if buffer.is_written and buffer not in seen:
-                        seen.add(buffer)
-                        frontier.append(buffer)
-    return sorted(calls, key=attrgetter("order"))
 
 
 queue = Queue()

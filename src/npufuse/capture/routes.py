@@ -10,6 +10,7 @@ import torch
 from npufuse import ops  # noqa: F401  # Importing the families declares their ops.
 from npufuse import torch_private as private
 from npufuse.backends.devices import ACCELERATORS
+from npufuse.capture import dropout
 from npufuse.capture.block import Block
 from npufuse.capture.eager import Composite, Eager, Kwargs, Silent, ViewRoute
 from npufuse.capture.fusable import Foreach, Fusable
@@ -34,6 +35,8 @@ def route(op: OpOverload) -> Callable[[Block, tuple, Kwargs], Any]:
         import_module(ACCELERATORS[op.namespace].ops_module).declare()
         if name in ACCELERATORS[op.namespace].driver.LENDING_OPS:
             return Lending(op).run
+    if op is dropout.OP:
+        return dropout.Bernoulli().run
     operator = find_operator(op)
     if private.has_kernel(op, "CompositeImplicitAutograd") and not (operator and op.namespace != "aten"):
         return Composite(op, Fusable(operator) if operator else Eager(op)).run

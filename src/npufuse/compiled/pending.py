@@ -6,9 +6,8 @@ from weakref import ref
 
 import torch
 
-from npufuse.capture.queue import _linked_calls as linked_calls
 from npufuse.compiled.slots import Slots
-from npufuse.engine.calls import Buffer, Call
+from npufuse.engine.calls import Buffer, Call, linked_calls
 from npufuse.lower.infer import require
 from npufuse.refusal import Refusal
 from npufuse.torch_private import has_memory, storage_of
