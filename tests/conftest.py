@@ -16,7 +16,10 @@ settings.load_profile("quick")
 def seeded():
     import torch
 
+    from npufuse.api import scope
+
     torch.manual_seed(0)
+    scope.with_statements.children.clear()  # What one test's blocks learnt must not make another's step aside.
 
 
 @pytest.fixture(params=["auto", "ascend-sim"])

@@ -19,6 +19,7 @@ class Refusal(StrEnum):
     DTYPE = "this op is not fused in this dtype"
     HARDWARE_DTYPE = "the hardware has no instruction for this op in this dtype"
     INNER_STRIDE = "the hardware moves whole rows, and no axis is dense in every operand"
+    INDEXED_LOAD = "the hardware would need a transfer for each index"
     RANK = "more axes than a kernel can loop over"
     TOO_BIG = "more operands or instructions than one kernel holds"
     MATRIX_SHAPE = "the matrices' ranks or sides are outside the matmul gate"
@@ -33,6 +34,8 @@ class Refusal(StrEnum):
     TENSOR_KIND = "not a plain strided tensor (subclass, sparse, nested, lazily negated, without memory)"
     OTHER_MODE = "another dispatch mode is underneath"
     BUILD_FAILED = "its kernel could not be built"
+    PLAN_FAILED = "planning its flush failed"
+    ALONE = "it had nothing to fuse with"
     STILL_BUILDING = "its kernel was still being built in the background"
 
     __hash__ = str.__hash__  # Enum's own hash is a Python call, and every bypassed op is counted under one of these.

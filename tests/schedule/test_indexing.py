@@ -60,6 +60,6 @@ def test_the_gates_know_which_backends_can_index():
     counting, taking = Program(), Program()
     counting.op(counting.iota((4,), 0, I32).to(F32))
     taking.op(taking.gather(taking.random(4), {0: taking.input(torch.tensor([1, 2]))}))
-    for program, lacking in ((counting, "iota"), (taking, "take")):
+    for program, lacking, why in ((counting, "iota", Refusal.HARDWARE_DTYPE), (taking, "take", Refusal.INDEXED_LOAD)):
         assert refuse(program.nodes, LIMITS) is None
-        assert refuse(program.nodes, replace(LIMITS, **{lacking: frozenset()})) is Refusal.HARDWARE_DTYPE
+        assert refuse(program.nodes, replace(LIMITS, **{lacking: frozenset()})) is why

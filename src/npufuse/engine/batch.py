@@ -12,8 +12,6 @@ __all__ = ["Batch", "Memory", "place"]
 
 
 class Batch:
-    """It takes over the buffers that no other call needs, so that each can be freed after its last use."""
-
     __slots__ = ("calls", "context", "fresh", "key", "memory", "numbers", "slots")
 
     def __init__(self, calls: list[Call]) -> None:
@@ -36,8 +34,6 @@ class Batch:
             storage = buffer.storage()
             if buffer.held is None:
                 self.fresh[slot] = buffer.nbytes
-            elif not buffer.calls:
-                buffer.held = None
             if storage is not None:
                 storages[slot], bases[slot] = storage, buffer.base
                 if storage.nbytes() < buffer.nbytes:
@@ -48,6 +44,12 @@ class Batch:
         self.memory = Memory(self.context.device, storages, bases)
         self.key = (*key, tuple(storages))
 
+    def take_over(self) -> None:
+        """Becomes the only holder of the inputs that no other call needs, so each can be freed after its last use."""
+        for buffer in self.slots:
+            if not buffer.calls:
+                buffer.held = None
+
     def wired(self, call: Call) -> Wired:
         return Wired(call.signature, tuple(map(self.slots.__getitem__, call.buffers)), call.offsets)
 
@@ -56,3 +58,17 @@ class Batch:
 
     def graph(self) -> tuple[Graph, list[float]]:
         return build_graph(list(map(self.wired, self.calls)), self.memory.storages, self.fresh)
+
+
+def intact(calls: list[Call]) -> list[Call]:
+    """The calls that depend on no storage that was shrunk."""
+    storages = {buffer: buffer.storage() for call in calls for buffer in call.buffers}
+    lost = {buffer for buffer, storage in storages.items() if storage is not None and storage.nbytes() < buffer.nbytes}
+    kept = []
+    for call in calls:
+        if lost.isdisjoint(call.buffers):
+            kept.append(call)
+        else:
+            stored = {view.buffer for view in call.signature.stores}
+            lost.update(b for view, b in zip(call.signature.views, call.buffers, strict=True) if view.buffer in stored)
+    return kept

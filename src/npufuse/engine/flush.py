@@ -1,12 +1,13 @@
 """Runs pending calls: by their plan, made on first sight, or else one by one in PyTorch's own kernels."""
 
-import os
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from time import perf_counter
 from typing import NamedTuple
 
-from npufuse.engine.batch import Batch
+from npufuse import forks
+from npufuse.engine.batch import Batch, intact
+from npufuse.engine.builds import Unbuilt
 from npufuse.engine.calls import Call
 from npufuse.engine.dump import dump
 from npufuse.engine.plan import Plan
@@ -66,13 +67,16 @@ class _Plans:
 
 
 plans = _Plans()
-os.register_at_fork(after_in_child=plans.clear)
+forks.reset_in_child(plans.clear)
+
+Take = Callable[[list[Call]], object]
 
 
-def run_calls(calls: list[Call], reason: Flush, op: str | None = None) -> float:
+def run_calls(calls: list[Call], reason: Flush, op: str | None = None, take: Take = len) -> float:
     """Returns an estimate of the seconds that fusing saved. `op` names what needed the flush.
 
-    The calls share a context, and are in the order in which they were made.
+    The calls share a context, and are in the order in which they were made. `take` removes them from the queue. It is
+    called unless this raises `Unbuilt`, which leaves them pending.
     """
     context = calls[0].context
     report = context.report
@@ -80,9 +84,9 @@ def run_calls(calls: list[Call], reason: Flush, op: str | None = None) -> float:
     with functions_unseen(), dispatch_unseen():
         if context.device.has_streams:
             with context.device.using(context.stream):
-                saved, charged = _run(Batch(calls))[1:]
+                saved, charged = _take_and_run(calls, take)
         else:
-            saved, charged = _run(Batch(calls))[1:]
+            saved, charged = _take_and_run(calls, take)
     line = user_line() if context.options.source_lines else None
     report.charge((op, reason, line), perf_counter() - report.run_seconds - start - charged)
     return saved
@@ -90,31 +94,53 @@ def run_calls(calls: list[Call], reason: Flush, op: str | None = None) -> float:
 
 def run_batch(batch: Batch) -> Plan | None:
     """Returns the plan that ran, or None if PyTorch's kernels had to."""
-    return _run(batch)[0]
+    entry, refusal = _prepare(batch)
+    _run(batch, entry, refusal)
+    return None if refusal else entry.plan
 
 
-def _run(batch: Batch) -> tuple[Plan | None, float, float]:
-    """Also returns the seconds that are estimated to be saved, and those that a fallback has charged to the report."""
-    context, report = batch.context, batch.context.report
-    plan, _, bytes_saved, seconds_saved = plans.find(batch)
-    if not plan.is_ready and (refusal := plan.prepare(context)):
-        start = perf_counter()
-        _fall_back(batch, refusal)
-        return None, 0.0, perf_counter() - start
+def _take_and_run(calls: list[Call], take: Take) -> tuple[float, float]:
+    try:
+        batch = Batch(calls)
+        entry, refusal = _prepare(batch)
+    except Unbuilt:
+        raise
+    except BaseException:
+        take(calls)
+        if calls := intact(calls):
+            _fall_back(Batch(calls), Refusal.PLAN_FAILED)
+        raise
+    take(calls)
+    return _run(batch, entry, refusal)
+
+
+def _prepare(batch: Batch) -> tuple[_Entry, Refusal | None]:
+    entry = plans.find(batch)
+    return entry, None if entry.plan.is_ready else entry.plan.prepare(batch.context)
+
+
+def _run(batch: Batch, entry: _Entry, refusal: Refusal | None) -> tuple[float, float]:
+    """Returns the seconds that are estimated to be saved, and those that a fallback has charged to the report."""
+    batch.take_over()
+    if refusal:
+        return 0.0, _fall_back(batch, refusal)
+    plan, context, report = entry.plan, batch.context, batch.context.report
     report.ops_fused += sum([call.weight for call in batch.calls]) - plan.gemms
     report.ops_eager += plan.gemms
     report.gemms += plan.gemms
-    report.bytes_saved += bytes_saved
+    report.bytes_saved += entry.bytes_saved
     if context.options.verify:
         run_verified(batch, plan)
     else:
         plan.run(batch.memory, batch.numbers, context)
-    return plan, seconds_saved, 0.0
+    return entry.seconds_saved, 0.0
 
 
-def _fall_back(batch: Batch, refusal: Refusal) -> None:
-    report, start = batch.context.report, perf_counter()
+def _fall_back(batch: Batch, refusal: Refusal) -> float:
+    report = batch.context.report
+    first = start = perf_counter()
     for call in replay(batch, batch.memory):
         report.ops_eager += call.weight
         report.charge((str(call.signature.op), refusal, call.line), perf_counter() - start)
         start = perf_counter()
+    return start - first

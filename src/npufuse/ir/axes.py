@@ -63,4 +63,15 @@ def is_loadable(views: Sequence[View], reduced: tuple[bool, ...], limits: Limits
     shape, axes = arrange(views, reduced)
     if len(shape) > limits.max_rank:
         return False
-    return limits.strided_lanes or not axes or all(view.strides[axes[-1][0]] <= 1 for view in views)
+    if limits.strided_lanes or not axes:
+        return True
+    lanes = axes[-1][0]
+    strided = [view for view in views if view.strides[lanes] > 1]
+    if not strided or not limits.transposes:
+        return not strided
+    # A tile is transposed between two axes. The rule reads the same from either, so it holds for any of the views.
+    return any(
+        all(view.strides[across] == 1 for view in strided)
+        and all(view.strides[lanes] == 1 for view in views if view.strides[across] > 1)
+        for across, _ in axes[:-1]
+    )

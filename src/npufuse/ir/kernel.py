@@ -175,6 +175,8 @@ class Limits:
     max_cost: int  # The sum of `prims.cost` over the body.
     strided_lanes: bool  # Whether an operand's step along the last axis may be `ANY`.
     iota: frozenset[DType] = frozenset()  # The types in which `iota` is available.
+    max_iota: int = 2**63 - 1
+    transposes: bool = False  # Whether operands may be dense along a second axis instead of the last.
     take: frozenset[DType] = frozenset()  # The types that the offset of a `take` can have.
     max_jobs: int = 1  # The independent uses of one kernel that a launch can hold.
     max_matrix_side: int = 2**31 - 1  # The longest dense side of a matrix in a product.

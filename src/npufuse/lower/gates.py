@@ -17,6 +17,8 @@ def refuse(nodes: Iterable[Node], limits: Limits) -> Refusal | None:
         for view in (node.store, *node.loads):
             if view.dtype not in (limits.iota if view.buffer == IOTA else limits.dtypes):
                 return Refusal.HARDWARE_DTYPE
+            if view.buffer == IOTA and view.end // view.dtype.size - 1 > limits.max_iota:
+                return Refusal.HARDWARE_DTYPE
         if isinstance(node, Vendor):
             reason = _refuse_sides(node, limits)
         else:
@@ -39,7 +41,7 @@ def _refuse_dtypes(stage: Stage, limits: Limits) -> Refusal | None:
         if dtype not in limits.dtypes:
             return Refusal.HARDWARE_DTYPE
         if prim == "take" and stage.body[args[0]].dtype not in limits.take:
-            return Refusal.HARDWARE_DTYPE
+            return Refusal.INDEXED_LOAD
         if prim in PRIMITIVES and stage.body[args[-1]].dtype not in limits.prims.get(prim, ()):
             return Refusal.HARDWARE_DTYPE
     return None
