@@ -35,7 +35,6 @@ class Refusal(StrEnum):
     OTHER_MODE = "another dispatch mode is underneath"
     BUILD_FAILED = "its kernel could not be built"
     PLAN_FAILED = "planning its flush failed"
-    ALONE = "it had nothing to fuse with"
     STILL_BUILDING = "its kernel was still being built in the background"
 
     __hash__ = str.__hash__  # Enum's own hash is a Python call, and every bypassed op is counted under one of these.
