@@ -5,6 +5,7 @@ import torch
 from ops.oracle import fused
 from torch.nn import functional
 
+import npufuse.ops  # noqa: F401  # Importing it declares the ops.
 from npufuse import Refusal
 from npufuse.lower import registry
 

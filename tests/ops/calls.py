@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import torch
 from hypothesis import strategies as st
+from ops import fitting
 from ops.oracle import fused, widened
 from ops.trial import Inputs
 from torch.utils._pytree import tree_map_only
 
+import npufuse.ops  # noqa: F401  # Importing it declares the ops.
 from npufuse.backends.interpreter import TORCH_DTYPES
 from npufuse.lower import registry
 from npufuse.torch_private import name_of, parameters_of
@@ -94,6 +96,10 @@ class Scene:
             self._tensors[key] = tensor if shape is None else tensor.expand(shape)
         return self._tensors[key]
 
+    def laid_out(self, position, values):
+        """Some of `values`, in a tensor of their shape that has the layout of operand number `position`."""
+        return lay_out(values, self.layouts[position % len(self.layouts)], self.rng).expand(values.shape)
+
     def dtype(self, position):
         return self.dtypes[position % len(self.dtypes)]
 
@@ -161,9 +167,13 @@ def call_of(form, scene, seed=0):
     """A call of the overload, without its out= argument. `seed` chooses among its options."""
     rng, name = random.Random(seed), registry.functional_name(name_of(form.op))
     related, arguments, tensors, numbers = _related(name, scene, rng), {}, 0, 0
+    fitted = fitting.arguments(name, form.declaration.op, scene, rng, seed)
     for position, (key, kind, _, is_optional, _, is_out, _) in enumerate(parameters_of(form.op)):
         is_number = "number" in kind
         if is_out:
+            continue
+        if key in fitted:
+            arguments[key] = fitted[key]
             continue
         if key in _OPTIONS:
             value = _OPTIONS[key][seed % len(_OPTIONS[key])]

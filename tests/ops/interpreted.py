@@ -20,12 +20,20 @@ class _Program:
         self.kernel = kernel
 
     def bind(self, geometry):
-        def tensor(address, operand, strides):
-            memory = (ctypes.c_char * (extent(geometry.sizes, strides) * operand.dtype.size)).from_address(address)
-            return torch.frombuffer(memory, dtype=TORCH_DTYPES[operand.dtype]).as_strided(geometry.sizes, strides)
+        iotas = {instr.slot for instr in self.kernel.body if instr.prim == "iota"}
+
+        def tensor(slot, address):
+            dtype, strides = self.kernel.operands[slot].dtype, geometry.strides[slot]
+            count = extent(geometry.sizes, strides) + (geometry.reaches[slot] if geometry.reaches else 0)
+            if slot in iotas:
+                flat = torch.arange(count, dtype=TORCH_DTYPES[dtype]) + address // dtype.size
+            else:
+                memory = (ctypes.c_char * (count * dtype.size)).from_address(address)
+                flat = torch.frombuffer(memory, dtype=TORCH_DTYPES[dtype])
+            return flat.as_strided(geometry.sizes, strides)
 
         def launch(addresses, scalars):
-            interpret(self.kernel, list(map(tensor, addresses, self.kernel.operands, geometry.strides)), scalars)
+            interpret(self.kernel, [tensor(*each) for each in enumerate(addresses)], scalars)
             return 1
 
         return launch

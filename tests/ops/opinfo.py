@@ -15,6 +15,7 @@ from torch.testing._internal import common_methods_invocations as databases
 from torch.testing._internal.common_utils import noncontiguous_like
 from torch.utils._pytree import tree_map_only
 
+import npufuse.ops  # noqa: F401  # Importing it declares the ops.
 from npufuse.lower import foreach, registry
 
 FOREACH = [
@@ -25,11 +26,11 @@ FOREACH = [
 EVERY_OP = [*databases.op_db, *FOREACH]
 
 # The OpInfos that reach a declared op under another name.
-_PUBLIC_NAMES = {"to", "contiguous", "linear", "true_divide", "layer_norm", "batch_norm", "rms_norm", "pad"}
+_PUBLIC_NAMES = {"true_divide", "rms_norm", "getitem", "upsample_nearest", "take_along_dim", "l1_loss"}
 
 
 def fused_ops():
-    names = {name.strip("_") for name in registry.names() | foreach.names()} | _PUBLIC_NAMES
+    names = {name.strip("_") for name in registry.by_name().keys() | foreach.names()} | _PUBLIC_NAMES
     return [op for op in EVERY_OP if re.sub(r"^nn\.functional\.|_?_$|^__?", "", op.name).replace(".", "_") in names]
 
 
@@ -54,6 +55,7 @@ def _samples(op, dtype, with_grad, limit):
 class Sweep:
     def __init__(self, backend):
         self.backend, self.counts, self.mismatches = backend, Counter(), []
+        self.excused = Counter()  # By op and rule, the calls that a plain comparison with eager did not settle.
 
     def run(self, op, dtype, limit=None):
         """Each sample runs as given and with gaps, forward and backward, and then in place and with out=."""
@@ -93,7 +95,8 @@ class Sweep:
         else:
             own_ops = max(report.ops_fused + report.gemms - trial.inputs.count, 0)
             self.counts.update({"ops fused": own_ops, "launches": report.launches, "compiles": report.compiles})
-            self.counts.update(f"calls of {op.full_name} {rule}" for rule in trial.rules)
+            self.counts.update(f"calls {rule}" for rule in trial.rules)
+            self.excused.update((op.full_name, rule) for rule in trial.rules)
         return trial.expected
 
 
@@ -114,6 +117,8 @@ def main():
             sweep.run(op, getattr(torch, dtype), options.limit)
         sweep.run_errors(op)
         print(f"{position}/{len(ops)} {op.full_name}", *sweep.mismatches[known:], sep="\n  ", flush=True)
+    for (name, rule), count in sweep.excused.items():
+        print(f"{name}: {count:,} {rule}")
     counts = itertools.chain([("ops", len(ops))], sweep.counts.items(), [("mismatches", len(sweep.mismatches))])
     print(", ".join(f"{count:,} {name}" for name, count in counts))
     return bool(sweep.mismatches)

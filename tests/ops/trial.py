@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_map_only
 from npufuse import Refusal
 from npufuse.lower import foreach, registry
 
+BY_FLOAT64 = "judged by their distance from float64"
+
 
 def is_plain(tensor):
     return tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
@@ -109,7 +111,7 @@ class Trial:
         """`arguments` is a pair of the positional and the keyword ones."""
         self.function, self.inputs, self.with_grad = function, Inputs(arguments), with_grad
         self.expected = self._run(self.inputs)
-        self.rules = []  # Those that `check` needed, beyond comparing with plain eager and float64.
+        self.rules = []  # Those that `check` needed, beyond comparing with plain eager.
 
     def _run(self, inputs, backward_mode=nullcontext):
         with warnings.catch_warnings(action="ignore"):
@@ -121,6 +123,8 @@ class Trial:
             actual = self._run(self.inputs)
         assert Refusal.BUILD_FAILED not in {reason for _, reason in report.fallbacks}, report
         expected = self.expected
+        if not values:
+            self.rules.append("compared by layout only")
         if _described(actual) != _described(expected) and self.with_grad:
             # Some of PyTorch's gradient formulas take another path, with other strides or checks, under any mode.
             expected = self._run(self.inputs, _IdleMode)
@@ -143,6 +147,8 @@ class Trial:
             assert_as_eager(actual[part], expected[part], lambda part=part: self._in_float64()[part], **comparison)
 
     def _in_float64(self):
+        if BY_FLOAT64 not in self.rules:
+            self.rules.append(BY_FLOAT64)
         return self._run(Inputs(widened(self.inputs.arguments)))
 
 

@@ -1,5 +1,6 @@
 """The expressions in which ops are written. They broadcast as tensors do, but never promote: casts are explicit."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,6 +21,11 @@ def broadcast(*shapes: Shape) -> Shape:
             elif size not in (1, result[axis]):
                 raise Refused(Refusal.ARGUMENTS)
     return tuple(result)
+
+
+def spliced(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """`shape` with the size at `axis` replaced by any number of others."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 class Value:
@@ -144,6 +150,15 @@ class Array(Value):
             raise Refused(Refusal.ARGUMENTS)
         strides = tuple(1 if size == 1 else moving.pop(0)[1] for size in shape)
         return Array(self.view._replace(shape=tuple(shape), strides=strides))
+
+    def permute(self, order: Sequence[int]) -> "Array":
+        return Array(self.view.remap(tuple(self.shape[axis] for axis in order), tuple((axis, 1) for axis in order)))
+
+    def split(self, axis: int, inner: int) -> "Array":
+        """Makes two axes of one. The second has the size `inner`, which divides the old size."""
+        shape = spliced(self.shape, axis, self.shape[axis] // inner, inner)
+        strides = spliced(self.strides, axis, self.strides[axis] * inner, self.strides[axis])
+        return Array(self.view._replace(shape=shape, strides=strides))
 
 
 class Scalar(NamedTuple):

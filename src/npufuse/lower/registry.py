@@ -22,14 +22,28 @@ _WRITTEN_AS = {
     "contiguous": "clone",
     "concat concatenate": "cat",
     "cross_entropy": r"_log_softmax\w*|nll_loss\w+",
+    "group_norm": r"native_group_norm\w*",
+    "interpolate upsample": r"_?upsample_nearest\w+",
+    "kl_div": "xlogy",
     "layer_norm": r"native_layer_norm\w*",
     "linear": "addmm|mm",
     "log_softmax": r"_log_softmax\w*",
+    "nll_loss": r"nll_loss\w+",
     "norm vector_norm": "linalg_vector_norm",
+    "one_hot": "scatter",
     "pad": r"constant_pad_nd|reflection_pad\w+",
+    "prelu": r"_prelu_kernel\w*",
     "relu6": r"hardtanh\w*",
     "softmax": r"(_safe)?_softmax\w*",
 }
+
+
+class _WholeNumbers:
+    def __contains__(self, number: Any) -> bool:
+        return number % 1 == 0 and str(number) != "-0.0"  # As a key, -0.0 would be taken for 0.0.
+
+
+WHOLE_NUMBERS = _WholeNumbers()  # The `constants` of an op that has to know the value of a float such as 2.0.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +55,7 @@ class Declaration:
     is_probed: bool = False  # PyTorch's kernel is tried on one element, to learn whether the call would raise.
     takes_numbers: bool = False  # Its ints are operands, to be passed at launch. Otherwise they are axes or sizes.
     constants: Container[float] = ()  # Numbers that choose the formula, and so are not passed at launch.
+    fuses_out: bool = True  # False if eager's out= form resizes or restrides its target in a way of its own.
     is_vendor: bool = False  # The vendor's kernel does the work, as a node of the graph, so fusing saves none of it.
     size: Callable[..., int] | None = None  # The elements that a call works on, if its operands' sizes mislead.
     # Whether a call's formula walks all of the first argument, where eager touches a few elements. That pays only in
@@ -87,7 +102,7 @@ def find(op: OpOverload) -> Form | None:
     targets = [parameter.name for parameter in parameters if parameter.is_out]
     if name != functional_name(name):
         targets.append(parameters[0].name)
-    if declaration is None or len(targets) > 1:
+    if declaration is None or len(targets) > 1 or (parameters[-1].is_out and not declaration.fuses_out):
         return None
     return Form(op, declaration, targets[0] if targets else None)
 

@@ -7,21 +7,23 @@ from typing import Any
 
 import torch
 
-from npufuse.ir.expr import Array, Scalar, Value, const
-from npufuse.ir.prims import EVERY_DTYPE, DType
+from npufuse.ir.expr import Array, Scalar, Value, const, spliced
+from npufuse.ir.prims import BOOL, EVERY_DTYPE, DType
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape
 from npufuse.lower import infer
 from npufuse.lower.infer import Argument, require, strides_like, wrap_axis
 from npufuse.lower.pointwise import as_value
-from npufuse.lower.registry import declare
+from npufuse.lower.registry import WHOLE_NUMBERS, declare
 from npufuse.refusal import Refusal
 
 aten = torch.ops.aten
 _ELEMENTWISE: dict[str, Any] = {"dtypes": EVERY_DTYPE, "is_pointwise": True, "takes_numbers": True}
 
 
-def _dtype(default: DType, dtype: torch.dtype | None, layout: Any, device: Any, pin_memory: bool | None) -> DType:
+def factory_dtype(
+    default: DType, dtype: torch.dtype | None, layout: Any, device: Any, pin_memory: bool | None
+) -> DType:
     """Reads the options of a factory. The device has already chosen the backend."""
     require(layout in (None, torch.strided) and not pin_memory, Refusal.TENSOR_KIND)
     return default if dtype is None else infer.from_torch(dtype)
@@ -34,7 +36,7 @@ def clone(trace: Trace, x: Array, *, memory_format: torch.memory_format | None) 
 
 @declare(aten._to_copy.default, **_ELEMENTWISE)
 def to_copy(trace: Trace, x: Array, *, non_blocking: bool, memory_format: Any, **options: Any) -> Array:
-    return trace.result(x, _dtype(x.dtype, **options), strides_like(x, memory_format))
+    return trace.result(x, factory_dtype(x.dtype, **options), strides_like(x, memory_format))
 
 
 @declare(aten.copy.default, **_ELEMENTWISE)
@@ -44,17 +46,18 @@ def copy(trace: Trace, x: Array, source: Argument, _non_blocking: bool) -> Array
     return trace.result(value.expand(x.shape), x.dtype)
 
 
-def _number(value: Scalar | float, dtype: DType) -> Value:
+def fill_value(value: Scalar | float, dtype: DType) -> Value:
     """A fill value. Eager raises if it is finite and the dtype cannot hold it."""
     sample = value.sample if isinstance(value, Scalar) else value
     if dtype.is_float:
         require(not dtype.largest < abs(sample) < float("inf"), Refusal.SCALAR)
-    return as_value(value, dtype) if isinstance(value, Scalar) else const(value, dtype.wide)
+    return as_value(value, dtype)
 
 
 def _fill(trace: Trace, shape: Sequence[int], value: Scalar | float, dtype: DType, strides: Any = None) -> Array:
     require(min(shape, default=1) >= 0)
-    return trace.result(_number(value, dtype).expand(tuple(shape)), dtype, strides)
+    filler = fill_value(value, dtype) if isinstance(value, Scalar) else const(value, dtype.wide)
+    return trace.result(filler.expand(tuple(shape)), dtype, strides)
 
 
 @declare(aten.fill.Scalar, aten.fill.Tensor, aten.zero.default, **_ELEMENTWISE)
@@ -71,15 +74,17 @@ def _declare_factories(name: str, *constant: int) -> None:
     @declare(getattr(aten, name).default, size=lambda shape, *_: prod(shape), **_ELEMENTWISE)
     def plain(trace: Trace, shape: Shape, *given: Any, **options: Any) -> Array:
         default = infer.number_dtype(*given) if given else infer.default_float()
-        return _fill(trace, shape, (*given, *constant)[0], _dtype(default, **options))
+        return _fill(trace, shape, (*given, *constant)[0], factory_dtype(default, **options))
 
     @declare(getattr(aten, f"{name}_like").default, **_ELEMENTWISE)
     def like(trace: Trace, x: Array, *given: Any, memory_format: Any, **options: Any) -> Array:
-        return _fill(trace, x.shape, (*given, *constant)[0], _dtype(x.dtype, **options), strides_like(x, memory_format))
+        return _fill(
+            trace, x.shape, (*given, *constant)[0], factory_dtype(x.dtype, **options), strides_like(x, memory_format)
+        )
 
     @declare(getattr(aten, f"new_{name}").default, size=lambda _, shape, *__: prod(shape), **_ELEMENTWISE)
     def new(trace: Trace, x: Array, shape: Shape, *given: Any, **options: Any) -> Array:
-        return _fill(trace, shape, (*given, *constant)[0], _dtype(x.dtype, **options))
+        return _fill(trace, shape, (*given, *constant)[0], factory_dtype(x.dtype, **options))
 
 
 _declare_factories("zeros", 0)
@@ -89,16 +94,17 @@ _declare_factories("full")
 
 @declare(aten.scalar_tensor.default, **_ELEMENTWISE)
 def scalar_tensor(trace: Trace, value: Scalar, **options: Any) -> Array:
-    return _fill(trace, (), value, _dtype(infer.default_float(), **options))
+    return _fill(trace, (), value, factory_dtype(infer.default_float(), **options))
 
 
 def _total(tensors: Sequence[torch.Tensor], *_: int) -> int:
     return sum([tensor.numel() for tensor in tensors])
 
 
-def _with(shape: Shape, axis: int, *sizes: int) -> Shape:
-    """`shape` with the size at `axis` replaced by any number of others."""
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+def cat_strides(shape: Shape, parts: Sequence[Array]) -> Shape:
+    """Those of the parts' memory format, if they agree on one."""
+    formats = {infer.suggested_format(part) for part in parts}
+    return infer.format_strides(shape, formats.pop() if len(formats) == 1 else torch.contiguous_format)
 
 
 @declare(aten.cat.default, dtypes=EVERY_DTYPE, size=_total)
@@ -107,10 +113,9 @@ def cat(trace: Trace, parts: Sequence[Array], axis: int) -> Array:
     require(shaped and all(part.shape for part in shaped))
     first = shaped[0].shape
     axis = wrap_axis(axis, len(first))
-    require(all(len(part.shape) == len(first) and _with(part.shape, axis) == _with(first, axis) for part in shaped))
-    shape = _with(first, axis, sum(part.shape[axis] for part in shaped))
-    formats = {infer.suggested_format(part) for part in parts}
-    strides = infer.format_strides(shape, formats.pop() if len(formats) == 1 else torch.contiguous_format)
+    require(all(len(part.shape) == len(first) and spliced(part.shape, axis) == spliced(first, axis) for part in shaped))
+    shape = spliced(first, axis, sum(part.shape[axis] for part in shaped))
+    strides = cat_strides(shape, parts)
     result = trace.array(shape, reduce(infer.promote_types, [part.dtype for part in parts]), strides)
     start = 0
     for part in shaped:
@@ -129,8 +134,8 @@ def stack(trace: Trace, parts: Sequence[Array], axis: int) -> Array:
         return cat(trace, list(map(Array, views)), axis)
     # Eager concatenates along the existing axis and splits it with a view, which restrides the axes of size 1.
     joined = cat(trace, parts, axis)
-    shape, stride = _with(shape, axis, len(parts), shape[axis]), joined.strides[axis]
-    strides = list(_with(joined.strides, axis, stride * shape[axis + 1], stride))
+    shape, stride = spliced(shape, axis, len(parts), shape[axis]), joined.strides[axis]
+    strides = list(spliced(joined.strides, axis, stride * shape[axis + 1], stride))
     for inner in range(len(shape) - 1, 0, -1):
         if shape[inner - 1] == 1:
             strides[inner - 1] = strides[inner] * shape[inner]
@@ -149,7 +154,7 @@ def slice_backward(trace: Trace, grad: Array, shape: Shape, axis: int, start: in
     require(shape and min(shape) > 0 and step > 0)
     axis = wrap_axis(axis, len(shape))
     taken = range(shape[axis])[start:end:step]
-    require(grad.shape == _with(shape, axis, len(taken)))
+    require(grad.shape == spliced(shape, axis, len(taken)))
     result, zero = trace.array(shape, grad.dtype), const(0, grad.dtype.wide)
     if step == 1:
         trace.write(_surround(trace, result, axis, taken.start, len(taken), zero), grad)
@@ -163,18 +168,19 @@ def select_backward(trace: Trace, grad: Array, shape: Shape, axis: int, index: i
     require(shape)
     axis = wrap_axis(axis, len(shape))
     index = wrap_axis(index, shape[axis])
-    require(grad.shape == _with(shape, axis))
-    return slice_backward(trace, grad.reshape(_with(shape, axis, 1)), shape, axis, index, index + 1, 1)
+    require(grad.shape == spliced(shape, axis))
+    return slice_backward(trace, grad.reshape(spliced(shape, axis, 1)), shape, axis, index, index + 1, 1)
 
 
-@declare(aten.constant_pad_nd.default, dtypes=EVERY_DTYPE)
+@declare(aten.constant_pad_nd.default, dtypes=EVERY_DTYPE, constants=WHOLE_NUMBERS)
 def constant_pad(trace: Trace, x: Array, pads: Sequence[int], value: Scalar | float) -> Array:
     require(len(pads) % 2 == 0 and len(pads) <= 2 * len(x.shape) and min(pads, default=0) >= 0 and any(pads))
-    require(isinstance(value, Scalar) or x.dtype.is_float or value in (0, 1), Refusal.SCALAR)
+    if not isinstance(value, Scalar):  # F.pad makes a float of every value, even for a tensor of integers.
+        value = bool(value) if x.dtype is BOOL else trace.scalar(value if x.dtype.is_float else int(value))
     margins = {len(x.shape) - 1 - pair: pads[2 * pair : 2 * pair + 2] for pair in range(len(pads) // 2)}
     shape = tuple(size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape))
     result = inner = trace.array(shape, x.dtype, infer.format_strides(shape, infer.suggested_format(x)))
     for axis in sorted(margins):
-        inner = _surround(trace, inner, axis, margins[axis][0], x.shape[axis], _number(value, x.dtype))
+        inner = _surround(trace, inner, axis, margins[axis][0], x.shape[axis], fill_value(value, x.dtype))
     trace.write(inner, x)
     return result

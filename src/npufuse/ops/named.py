@@ -6,9 +6,10 @@ import torch
 
 from npufuse.ir.expr import Array
 from npufuse.ir.trace import Trace
-from npufuse.lower.infer import require, shared_float, strides_like, wrap_axis
+from npufuse.lower.infer import shared_float, strides_like
 from npufuse.lower.registry import declare
 from npufuse.ops.activations import silu
+from npufuse.ops.gated import halves
 
 _library = torch.library.Library("npufuse", "FRAGMENT")
 _library.define("mul_add(Tensor a, Tensor b, Tensor c) -> Tensor")
@@ -52,10 +53,8 @@ def lower_mul_add(trace: Trace, a: Array, b: Array, c: Array) -> Array:
 
 @declare(torch.ops.npufuse.swiglu.default)
 def lower_swiglu(trace: Trace, x: Array, dim: int) -> Array:
-    dim = wrap_axis(dim, len(x.shape))
-    require(x.shape and x.shape[dim] % 2 == 0)
-    half = x.shape[dim] // 2
-    return trace.result(silu(x.narrow(dim, 0, half).widen()) * x.narrow(dim, half, half).widen(), shared_float([x]))
+    dtype, (gate, value) = shared_float([x]), halves(x, dim)
+    return trace.result(silu(gate.widen()) * value.widen(), dtype)
 
 
 def _widen(x: torch.Tensor) -> torch.Tensor:

@@ -122,7 +122,7 @@ def layer_norm_backward(
     g, normal = grad.widen(), (x.widen() - center) * factor
 
     def over_rows(value: Value) -> Array:
-        result = trace.array(shape, dtype)
+        result = trace.array(shape, dtype.wide if trace.conventions.wide_statistics else dtype)
         trace.write(result.reshape((1,) * len(rows) + shape), trace.sum(value, rows))
         return result
 
