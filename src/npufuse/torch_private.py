@@ -39,6 +39,7 @@ pointer_of: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
 # it checks no bounds and shares no version counter.
 reinterpret: Callable[..., torch.Tensor] = _C._dynamo.guards._reinterpret_tensor
 is_zero_tensor: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor
+shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
 
 functions_unseen: Callable[[], Any] = _C.DisableTorchFunction
 

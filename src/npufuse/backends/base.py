@@ -90,8 +90,8 @@ class Device(Protocol):
     def allocator(self, shape: Shape, strides: Shape, dtype: "torch.dtype") -> Callable[[], "torch.Tensor"]:
         """A function that makes such a tensor, unfilled. It is called for every result, so it must be quick."""
 
-    def prepare_write(self, address: int, nbytes: int) -> None:
-        """Told of new memory before its first write."""
+    def prepare_write(self, storage: "torch.UntypedStorage", nbytes: int) -> None:
+        """Told of a new storage before its first write. It may give it other memory, so its address is read after."""
 
     def refuse(self, tensors: Sequence["torch.Tensor"]) -> Refusal | None:
         """Asked at every call, for what a signature cannot hold: a tensor's format, or a graph being captured."""

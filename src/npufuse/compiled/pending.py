@@ -44,7 +44,7 @@ class Pending:
         results = []
         for allocate, nbytes, _ in signature.outputs:
             results.append(result := allocate())
-            slot = self.slots.add(result)
+            slot = self.slots.add(result, is_plain=True)
             if nbytes:
                 used.append(slot)
                 self._enter(slot, Buffer(ref(storage_of(result)), None, 0, nbytes, call.context))

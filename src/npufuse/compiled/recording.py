@@ -1,6 +1,5 @@
 """Runs a graph op by op as a block would, but with no mode, and records what ran."""
 
-from functools import partial
 from operator import attrgetter
 from time import perf_counter
 from typing import Any
@@ -10,28 +9,30 @@ from torch.fx import GraphModule, Node
 
 from npufuse.capture.queue import MAX_NODES, queue
 from npufuse.capture.waiting import flush_patiently
-from npufuse.compiled.memory import Allocation, temporaries_of
+from npufuse.compiled.checks import IndexCheck
 from npufuse.compiled.pending import Pending
-from npufuse.compiled.program import CheckStep, EagerStep, FusedStep, Getter, Program, Step, leaves
+from npufuse.compiled.program import Program
 from npufuse.compiled.routes import Kind, Route, Task, route_of
-from npufuse.compiled.slots import Slots, caller, tensors_in
+from npufuse.compiled.slots import Slots
+from npufuse.compiled.steps import Operand, PlanRun, Result, Step, found, mapped
 from npufuse.engine.batch import Batch
 from npufuse.engine.calls import Call, Context
 from npufuse.engine.flush import run_batch
+from npufuse.ir.view import View
 from npufuse.lower.infer import require
 from npufuse.lower.key import describe
 from npufuse.lower.options import Options
 from npufuse.lower.signature import Operator, Signature, signature_of
 from npufuse.refusal import Refusal, Refused
 from npufuse.report import Report
-from npufuse.torch_private import below_autograd, dispatch_unseen, tracking_views_and_versions
+from npufuse.torch_private import below_autograd, dispatch_unseen, shares_storage, tracking_views_and_versions
 
 aten = torch.ops.aten
-Arguments = tuple[tuple, dict[str, Any]]
 
 MAX_CONSTANT_BYTES = 64 << 10  # A result that follows from the sizes alone is kept, if it is no larger.
 MAX_OVERTAKING_BYTES = 32 << 20  # Of results that PyTorch's ops make while earlier calls are pending.
 
+_COUNTS = "ops_fused", "ops_eager", "gemms", "launches", "bytes_saved", "bytes_moved", "times_kernels"
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)  # type: ignore[attr-defined]
 
 
@@ -43,9 +44,9 @@ class Recording:
         self.program: Program | None = None  # It stays None if a later call cannot repeat this one.
         self._slots = Slots(options.backend)
         self._pending = Pending(self._slots)
-        self._steps: list[Step] = []
+        self._steps: list[Step | PlanRun] = []
         self._contexts: dict[object, Context] = {}
-        self._host_numbers: dict[Call, list[tuple[int, int, Getter]]] = {}
+        self._read_numbers: dict[tuple[Call, int], Operand] = {}  # By call, and position among its numbers.
         self._is_repeatable = not options.verify
         self._has_hidden_aliases = False  # Two slots share memory, so their accesses cannot be ordered by slot.
         self._overtaking_bytes = 0
@@ -60,15 +61,22 @@ class Recording:
                 values[task.node] = self._evaluate(module, task, values)
                 for node in task.last_uses:
                     del values[node]
-            outputs = _resolved(tasks[-1].node.args[0], values)
+            outputs = mapped(tasks[-1].node.args[0], Node, values.__getitem__)
             values.clear()
             self._flush_all()
-        if self._is_repeatable:
+        accelerators = [context for context in self._contexts.values() if context.device.has_streams]
+        if self._is_repeatable and len(accelerators) <= 1:
             slots = self._slots
-            get_outputs, returned = slots.outputs_getter(outputs, input_ids), list(map(slots.of, tensors_in(outputs)))
-            totals = ("ops_fused", "ops_eager", "gemms", "bytes_saved", "bytes_moved")
-            counts = Report(**{name: getattr(self.report, name) for name in totals})
-            self.program = Program(self._steps, slots.table(), get_outputs, returned, counts)
+            self.program = Program(
+                self._steps,
+                slots.outputs(outputs, input_ids),
+                len(slots.owners),
+                [slots.owners[slot].layout for slot in input_ids],
+                slots.constants | slots.attributes,
+                Report(**{name: getattr(self.report, name) for name in _COUNTS}),
+                accelerators[0] if accelerators else None,
+                self.options.synchronize,
+            )
         return outputs
 
     def _evaluate(self, module: GraphModule, task: Task, values: dict[Node, Any]) -> Any:
@@ -79,8 +87,8 @@ class Recording:
                 attribute = attribute.detach()
                 self._slots.attributes[self._slots.add(attribute)] = attribute
             return attribute
-        args = tuple([_resolved(arg, values) for arg in node.args])
-        kwargs = {name: _resolved(arg, values) for name, arg in node.kwargs.items()}
+        args = tuple([values[arg] if type(arg) is Node else mapped(arg, Node, values.__getitem__) for arg in node.args])
+        kwargs = mapped(node.kwargs, Node, values.__getitem__)
         if route.kind is Kind.PYTHON:
             return route.kernel(*args, **kwargs)
         if route.kind is Kind.VIEW:
@@ -101,7 +109,7 @@ class Recording:
                 dense = {"memory_format": torch.contiguous_format}
                 copy = self._call(task._replace(may_fold=False), route_of(aten.clone.default), args[:1], dense)
                 return self._view(task, route, (copy, *args[1:]), kwargs)
-            if all([slots.add_view(view, slot) for view in leaves(result)]):  # noqa: C419  # Each must be added.
+            if all([slots.add_view(view, slot) for view in (result if type(result) is list else [result])]):  # noqa: C419  # Each must be added.
                 return result
         self._has_hidden_aliases = True
         return self._run_eagerly(task._replace(may_fold=False), route, args, kwargs, None)
@@ -111,11 +119,9 @@ class Recording:
         result = route.kernel(*args, **kwargs)
         if not self._slots.is_plain(result) or kwargs.get("pin_memory"):
             return self._run_eagerly(task, route, args, kwargs, None)
-        self._record_allocation(self._slots.add(result), result)
+        self._slots.add(result)
+        self._steps.append(Step(None, allocations=[self._slots.allocation(result)]))
         return result
-
-    def _record_allocation(self, slot: int, result: torch.Tensor) -> None:
-        self._steps.append(EagerStep([slot], _blank_like(result), [(0, slot, None)], None))
 
     def _call(self, task: Task, route: Route, args: tuple, kwargs: dict[str, Any]) -> Any:
         operator, reason = route.operator, self.refusal or Refusal.UNSUPPORTED_OP
@@ -144,78 +150,90 @@ class Recording:
         if reason := signature.device.refuse(tensors):
             raise Refused(reason)
         if signature.index_checks:
-            self._check(route, signature, tensors, numbers, (args, kwargs))
+            self._check(route, signature, tensors, numbers, args, kwargs)
 
         call = Call(signature, numbers, self._context(signature), 1, task.line)
         for position in signature.host_numbers:
-            self._flush(self._pending.take([self._slots.of(tensors[position])]))
-            read = len(numbers), self._slots.of(tensors[position]), self._slots.view_getter(tensors[position])
-            self._host_numbers.setdefault(call, []).append(read)
-            numbers.append(tensors[position].item())
+            self._read_number(call, tensors[position])
         if self._pending.nodes >= MAX_NODES:
             self._flush_all()
         results: list[Any] = self._pending.add(call, tensors)
         for result, nbytes in zip(results, sizes, strict=True):
             if not nbytes:  # No plan knows of it.
-                self._record_allocation(self._slots.of(result), result)
+                self._steps.append(Step(None, allocations=[self._slots.allocation(result)]))
         if signature.target is not None:
             return tensors[signature.target]
         for position in signature.absent:
             results.insert(position, None)
         return results if signature.returns_tuple else results[0] if results else None
 
-    def _check(
-        self, route: Route, signature: Signature, tensors: list[Any], numbers: list[Any], arguments: Arguments
-    ) -> None:
-        slots = self._slots
-        checked: Any = {check.tensor: tensors[check.tensor] for check in signature.index_checks}
-        used = list(map(slots.of, checked.values()))
+    def _check(self, route: Route, signature: Signature, tensors: list[Any], numbers: list[Any], *call: Any) -> None:
+        indices: Any = {check.tensor: tensors[check.tensor] for check in signature.index_checks}
+        used = list(map(self._slots.of, indices.values()))
         self._flush(self._pending.take(used))
-        require(signature.indices_hold(checked, numbers))
-        if all(slot in slots.constants for slot in used):
-            return
+        require(signature.indices_hold(indices, numbers))
+        if not all(slot in self._slots.constants for slot in used):
+            check = IndexCheck(route, signature, indices, numbers, *call)
+            self._steps.append(Step(check, (self._slots.operands(indices),)))
 
-        def stand_in(tensor: torch.Tensor) -> Getter:
-            return slots.view_getter(tensor) if id(tensor) in map(id, checked.values()) else _blank_like(tensor)
-
-        holds = caller(signature.indices_hold, (checked, numbers), {}, slots.view_getter)
-        self._steps.append(CheckStep(used, route.label, holds, caller(route.kernel, *arguments, stand_in)))
+    def _read_number(self, call: Call, tensor: torch.Tensor) -> None:
+        """A 0-dim host tensor among the tensors of a device is passed at launch."""
+        self._flush(self._pending.take([self._slots.of(tensor)]))
+        slot = self._slots.add(None)
+        self._steps.append(Step(torch.Tensor.item, (self._slots.operand(tensor),), results=[Result(slot, (), None)]))
+        self._read_numbers[call, len(call.numbers)] = Operand(slot)
+        call.numbers.append(tensor.item())
 
     def _run_eagerly(
         self, task: Task, route: Route, args: tuple, kwargs: dict[str, Any], reason: Refusal | None
     ) -> Any:
         """An op with no `reason` does no work, and is not counted."""
-        slots, tensors = self._slots, tensors_in((args, kwargs))
-        written = tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in route.written])
-        used = list(map(slots.of, tensors))
+        slots, tensors = self._slots, found((args, kwargs), torch.Tensor)
+        written = found([args[at] if at < len(args) else kwargs.get(name) for at, name in route.written], torch.Tensor)
         if (written and self._has_hidden_aliases) or self._overtaking_bytes > MAX_OVERTAKING_BYTES:
             self._flush_all()
-        self._flush(self._pending.take(used, map(slots.of, written)))
-        call = caller(route.kernel, args, kwargs, slots.view_getter)
+        self._flush(self._pending.take(map(slots.of, tensors), map(slots.of, written)))
+        cause = reason and (route.label, reason, task.line)
+        step = Step(route.kernel, slots.operands(args), slots.operands(kwargs), cause)
         start = perf_counter()
         returned = route.kernel(*args, **kwargs)
         seconds = perf_counter() - start
 
-        returned = _renewed(returned, set(map(id, tensors)) - set(map(id, written)))
-        made = {
-            position: result
-            for position, result in enumerate(leaves(returned))
-            if result is not None and not any(result is target for target in written)
-        }
-        results = [
-            (position, slot := slots.add(result), slots.owners[slot].layout) for position, result in made.items()
-        ]
-        self._is_repeatable &= all(isinstance(result, torch.Tensor) for result in made.values())
-        nbytes = sum([result.numel() * result.element_size() for result in tensors_in(made)])
+        made: dict[int, Any] = {}
+        returned = self._enter(returned, (), tensors, written, step.results, made)
+        self._is_repeatable &= not route.changes_layouts and all(isinstance(r, torch.Tensor) for r in made.values())
+        results = found(made, torch.Tensor)
+        nbytes = sum([result.numel() * result.element_size() for result in results])
         if self._folds(task, tensors, nbytes):
-            slots.constants.update({slot: made[position] for position, slot, _ in results})
+            slots.constants.update(made)
             return returned
-        cause = reason and (route.label, reason, task.line)
         if cause:
             self.report.ops_eager += 1
             self.report.charge(cause, seconds)
         self._overtaking_bytes = self._overtaking_bytes + nbytes if self._pending.buffers else 0
-        self._steps.append(EagerStep(used + [slot for _, slot, _ in results], call, results, cause))
+        step.may_keep_operands = not route.is_aten or any(shares_storage(r, t) for r in results for t in tensors)
+        self._steps.append(step)
+        return returned
+
+    def _enter(
+        self,
+        returned: Any,
+        path: tuple[int, ...],
+        known: list[torch.Tensor],
+        written: list[torch.Tensor],
+        results: list[Result],
+        made: dict[int, Any],
+    ) -> Any:
+        """Gives a slot to each new thing that an op has returned, and notes it in `results` and `made`."""
+        if isinstance(returned, list | tuple):
+            return [self._enter(item, (*path, at), known, written, results, made) for at, item in enumerate(returned)]
+        if returned is None or any(returned is target for target in written):
+            return returned
+        if isinstance(returned, torch.Tensor) and any(returned is other for other in (*known, *made.values())):
+            returned = returned.detach()  # One tensor object can stand for only one slot.
+        slot = self._slots.add(returned)
+        made[slot] = returned
+        results.append(Result(slot, path, self._slots.owners[slot].layout))
         return returned
 
     def _folds(self, task: Task, tensors: list[torch.Tensor], nbytes: int) -> bool:
@@ -249,42 +267,10 @@ class Recording:
             self._is_repeatable = False
             return
         slots = {own: self._pending.slot_of[buffer] for buffer, own in batch.slots.items() if own in live}
-        inputs = [(own, slot) for own, slot in slots.items() if own not in batch.fresh]
-        uses, host_numbers, first = list(slots.values()), [], 0
-        allocations = temporaries_of(plan.schedule, context.device)
+        numbers: list[Any] = []
+        views: dict[int, View] = {}
         for call in batch.calls:
-            for position, slot, get in self._host_numbers.pop(call, ()):
-                uses.append(slot)
-                host_numbers.append((first + position, get))
-            first += len(call.numbers)
-            outputs = [output for output in call.signature.outputs if output.nbytes]
-            for output, buffer in zip(outputs, call.buffers[len(call.signature.uses) :], strict=True):
-                if (own := batch.slots[buffer]) in live:
-                    allocations[own] = Allocation(output.allocate, slots[own])
-        self._steps.append(FusedStep(uses, plan, context, batch.numbers, host_numbers, inputs, allocations))
-
-
-def _resolved(arg: Any, values: dict[Node, Any]) -> Any:
-    """With plain lists, where the graph has immutable ones."""
-    if isinstance(arg, Node):
-        return values[arg]
-    if isinstance(arg, list):
-        return [_resolved(item, values) for item in arg]
-    if isinstance(arg, dict):
-        return {name: _resolved(item, values) for name, item in arg.items()}
-    return tuple([_resolved(item, values) for item in arg]) if type(arg) is tuple else arg
-
-
-def _renewed(returned: Any, taken: set[int]) -> Any:
-    """An op may return one of its arguments, or one tensor twice, but a tensor object can stand for only one slot."""
-    if isinstance(returned, list | tuple):
-        return [_renewed(item, taken) for item in returned]
-    if isinstance(returned, torch.Tensor) and id(returned) in taken:
-        return returned.detach()
-    taken.add(id(returned))
-    return returned
-
-
-def _blank_like(tensor: torch.Tensor) -> Getter:
-    allocate = partial(torch.empty_strided, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    return lambda _: allocate()
+            numbers += [self._read_numbers.pop((call, at), number) for at, number in enumerate(call.numbers)]
+            for buffer, view in zip(call.buffers, call.signature.views, strict=True):
+                views.setdefault(batch.slots[buffer], view)
+        self._steps.append(PlanRun(plan, context, numbers, slots, views))

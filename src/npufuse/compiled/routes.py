@@ -11,9 +11,11 @@ import torch
 from torch.fx import Graph, Node
 
 from npufuse import ops  # noqa: F401  # Importing the families declares their ops.
-from npufuse.backends.devices import ACCELERATORS
+from npufuse.backends.devices import ACCELERATORS, host
+from npufuse.capture import dropout
 from npufuse.compiled.rewrite import IS_SHAREABLE, is_view
 from npufuse.lower import registry
+from npufuse.lower.infer import is_dense
 from npufuse.lower.signature import Operator, find_operator
 from npufuse.torch_private import OpOverload, kernel_of, name_of, parameters_of
 
@@ -36,6 +38,8 @@ class Route(NamedTuple):
     operator: Operator | None = None
     written: tuple[tuple[int, str], ...] = ()  # The position and name of each argument that it writes.
     is_pure: bool = False  # Equal arguments always give equal results, and nothing else happens.
+    is_aten: bool = False
+    changes_layouts: bool = False  # Of its arguments, as `set_` does.
 
 
 class Task(NamedTuple):
@@ -65,7 +69,16 @@ def route_of(target: Any) -> Route:
     if name == "native_batch_norm":  # Its schema does not say so.
         written = (3, "running_mean"), (4, "running_var")
     is_pure = is_aten and not written and torch.Tag.nondeterministic_seeded not in target.tags
-    return Route(kind, kernel_of(target), str(target), find_operator(target), written, is_pure)
+    kernel = _draw if target is dropout.OP else kernel_of(target)
+    changes_layouts = torch.Tag.inplace_view in target.tags or name.startswith(("set_", "resize"))
+    return Route(kind, kernel, str(target), find_operator(target), written, is_pure, is_aten, changes_layouts)
+
+
+def _draw(mask: torch.Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> torch.Tensor:
+    suits = mask.is_cpu and mask.dtype is torch.bool and mask.numel() >= dropout.MIN_DRAWS
+    if suits and is_dense(mask.shape, mask.stride()) and host("auto").draw_mask(mask, p, generator):
+        return mask
+    return mask.bernoulli_(p, generator=generator)
 
 
 registry.on_change.append(route_of.cache_clear)

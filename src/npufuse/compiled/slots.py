@@ -1,19 +1,15 @@
 """Knows, while a call is recorded, which slot each tensor sees and how to make that view again."""
 
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 
 from npufuse.backends.devices import device_for
-from npufuse.compiled.program import Getter, Layout, Table
-from npufuse.ir.view import Shape
+from npufuse.compiled.steps import Allocation, Layout, Operand, found, mapped
 from npufuse.lower.key import PLAIN
 from npufuse.refusal import Refused
-from npufuse.torch_private import is_zero_tensor, reinterpret
+from npufuse.torch_private import is_zero_tensor
 
 
 class Owner(NamedTuple):
@@ -25,24 +21,23 @@ class Owner(NamedTuple):
 
 
 class Slots:
-    """Tensors are told apart by where they came from. Their storages would not do: inputs may share one in this call
-    and not in the next."""
+    """Tensors are told apart by where they came from, since inputs may share a storage in one call and not the next."""
 
     def __init__(self, backend: str) -> None:
         self.backend = backend
         self.owners: list[Owner] = []
-        self.constants: dict[int, torch.Tensor] = {}  # The slots that are the same in every call.
+        self.constants: dict[int, torch.Tensor] = {}  # The slots that follow from the sizes alone.
         self.attributes: dict[int, torch.Tensor] = {}  # Tensors of the graph's own, whose values a program may change.
         self._slots: dict[int, int] = {}  # By a tensor's `id`. Each new tensor is entered, so stale ids do no harm.
 
     def of(self, tensor: torch.Tensor) -> int:
         return self._slots[id(tensor)]
 
-    def add(self, value: Any) -> int:
-        """A new slot. An input that is no tensor gets one too, so that the inputs fill the first ones."""
+    def add(self, value: Any, is_plain: bool = False) -> int:
+        """A new slot, for a tensor or for anything else."""
         slot = self._slots[id(value)] = len(self.owners)
-        if isinstance(value, torch.Tensor) and self.is_plain(value):
-            self.owners.append(Owner((value.shape, value.stride()), int(value.storage_offset()), value.dtype))
+        if is_plain or (isinstance(value, torch.Tensor) and self.is_plain(value)):
+            self.owners.append(Owner((tuple(value.shape), value.stride()), value.storage_offset(), value.dtype))
         else:
             self.owners.append(Owner(None, 0, None))
         return slot
@@ -58,73 +53,40 @@ class Slots:
         if tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor):
             return False
         try:
-            return device_for(tensor.device, self.backend).refuse((tensor,)) is None
+            return tensor.is_cpu or device_for(tensor.device, self.backend).refuse((tensor,)) is None
         except Refused:
             return False
 
-    def placement(self, tensor: torch.Tensor) -> tuple[Any, Any, int] | None:
-        """Its shape, strides and offset from its owner's first element, or None if it is laid out as its owner."""
-        layout, offset, _ = self.owners[self.of(tensor)]
+    def allocation(self, tensor: torch.Tensor) -> Allocation:
+        layout = tuple(tensor.shape), tensor.stride()
+        return Allocation(self.of(tensor), device_for(tensor.device, self.backend), tensor.dtype, layout)
+
+    def operand(self, tensor: Any) -> Operand:
+        slot = self.of(tensor)
+        layout, offset, _ = self.owners[slot]
         if layout is None:
-            return None
-        found = tensor.shape, tensor.stride(), int(tensor.storage_offset()) - offset
-        return None if found == (*layout, 0) else (tuple(found[0]), *found[1:])
+            return Operand(slot)
+        placement = tuple(tensor.shape), tensor.stride(), tensor.storage_offset() - offset
+        return Operand(slot, None if placement == (*layout, 0) else placement)
 
-    def view_getter(self, tensor: torch.Tensor) -> Getter:
-        slot, placement = self.of(tensor), self.placement(tensor)
-        if placement is None:
-            return itemgetter(slot)
-        shape, strides, offset = placement
-        return lambda table: reinterpret(table[slot], shape, strides, offset)
+    def operands(self, value: Any) -> Any:
+        return mapped(value, torch.Tensor, self.operand)
 
-    def table(self) -> Table:
-        return list(map((self.constants | self.attributes).get, range(len(self.owners))))
-
-    def outputs_getter(self, outputs: Any, inputs: dict[int, int]) -> Getter:
+    def outputs(self, outputs: Any, inputs: dict[int, int]) -> Any:
         """`inputs` has the `id` of each input by its slot.
 
         Tensors on one memory must share a version counter, or autograd would miss a change to one that it has saved.
         """
-        owners, getters = dict(inputs), {}
-        tensors = {id(tensor): tensor for tensor in tensors_in(outputs)}
+        owners = dict(inputs)
+        tensors = {id(tensor): tensor for tensor in found(outputs, torch.Tensor)}
         users = Counter([*inputs, *self.attributes, *map(self.of, tensors.values())])
-        for key, tensor in tensors.items():
-            slot, placement = self.of(tensor), self.placement(tensor)
-            layout = self.owners[slot].layout
-            if layout is None or users[slot] == 1 or (placement is None and owners.setdefault(slot, key) == key):
-                getters[key] = self.view_getter(tensor)
-            else:
-                getters[key] = partial(_tracked_view, slot, *(placement or (*layout, 0)))
-        return getter(outputs, lambda tensor: getters[id(tensor)])
 
+        def output(tensor: torch.Tensor) -> Operand:
+            operand = self.operand(tensor)
+            slot, layout = operand.slot, self.owners[operand.slot].layout
+            is_owner = operand.placement is None and owners.setdefault(slot, id(tensor)) == id(tensor)
+            if layout is None or users[slot] == 1 or is_owner:
+                return operand
+            return Operand(slot, operand.placement or (*layout, 0), is_tracked=True)
 
-def _tracked_view(slot: int, shape: Shape, strides: Shape, offset: int, table: Table) -> torch.Tensor:
-    return table[slot].as_strided(shape, strides, table[slot].storage_offset() + offset)
-
-
-def getter(value: Any, for_tensor: Callable[[torch.Tensor], Getter]) -> Getter:
-    """Makes `value` again, with each tensor in it made by the getter that `for_tensor` gives."""
-    if isinstance(value, torch.Tensor):
-        return for_tensor(value)
-    if not tensors_in(value):
-        return lambda _: value
-    if isinstance(value, dict):
-        names, values = list(value), getter(list(value.values()), for_tensor)
-        return lambda table: dict(zip(names, values(table), strict=True))
-    items = [getter(item, for_tensor) for item in value]
-    if isinstance(value, tuple):
-        return lambda table: tuple([get(table) for get in items])
-    return lambda table: [get(table) for get in items]
-
-
-def caller(op: Any, args: tuple, kwargs: dict[str, Any], for_tensor: Callable[[torch.Tensor], Getter]) -> Getter:
-    positional, keywords = getter(list(args), for_tensor), getter(kwargs, for_tensor)
-    return lambda table: op(*positional(table), **keywords(table))
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+        return mapped(outputs, torch.Tensor, output)

@@ -35,9 +35,8 @@ class Memory:
         storage = self.storages.get(slot)
         if storage is None:
             storage = self.storages[slot] = storage_of(self.device.allocator((nbytes,), (1,), torch.uint8)())
-        address = address_of(storage)
-        self.device.prepare_write(address, nbytes)
-        return address
+        self.device.prepare_write(storage, nbytes)
+        return address_of(storage)
 
     def fork(self, slots: Collection[int] = ()) -> "Memory":
         """The same storages, except that these slots get copies."""
@@ -56,8 +55,4 @@ class Memory:
         if slot == IOTA:
             values = torch.arange(offset, offset + extent(shape, strides), dtype=dtype, device=blank.device)
             return values.as_strided(shape, strides)
-        storage, base = self._start_of(slot)
-        return blank.set_(storage, base // dtype.itemsize + offset, shape, strides)
-
-    def _start_of(self, slot: int) -> tuple[torch.UntypedStorage, int]:
-        return self.storages[slot], self.bases.get(slot, 0)
+        return blank.set_(self.storages[slot], self.bases.get(slot, 0) // dtype.itemsize + offset, shape, strides)

@@ -1,6 +1,6 @@
 """A schedule with its launches prepared, and the loop that runs it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from operator import length_hint
 from time import perf_counter
@@ -23,7 +23,7 @@ MAX_LAUNCHES = 4096
 
 # A step as the loop unpacks it: its launch (None for a vendor's op), its operands, its scalars, the vendor's op, and
 # its first writes and last uses.
-_Ready = tuple[Launch | None, Sequence[Any], Sequence[int], Any, Sequence[tuple[int, int]], Sequence[int]]
+ReadyStep = tuple[Launch | None, Sequence[Any], Sequence[int], Any, Sequence[tuple[int, int]], Sequence[int]]
 
 
 class Plan:
@@ -32,7 +32,7 @@ class Plan:
         self._builds = [step.kernel and builds.start(backend_of(step, context), step.kernel) for step in schedule.steps]
         vendors: list[Any] = [step.parts[0] for step in schedule.steps if not step.kernel]
         self.gemms = sum([vendor.is_product for vendor in vendors])
-        self._steps: list[_Ready] = []
+        self._steps: list[ReadyStep] = []
         self.is_ready = False
 
     def prepare(self, context: Context) -> Refusal | None:
@@ -65,8 +65,10 @@ class Plan:
         numbers = numbers + self.constants
         addresses = memory.addresses(self.schedule.inputs)
         addresses[IOTA] = 0
-        is_watched = is_profiling() or context.options.synchronize
-        steps = list(self._watched(context)) if is_watched else self._steps
+        options = context.options
+        if options.backend != "auto" or (context.device.has_streams and not options.synchronize):
+            context.report.times_kernels = False
+        steps = self.ready_steps(context, is_profiling() or options.synchronize)
         remaining = iter(steps)
         try:
             _run_steps(remaining, memory, addresses, numbers, context)
@@ -78,9 +80,14 @@ class Plan:
             recovery = Recovery(self.schedule, memory, addresses, numbers, run_alone)
             recovery.finish(len(steps) - length_hint(remaining) - 1, error)
 
-    def _watched(self, context: Context) -> Iterator[_Ready]:
-        for step, (launch, *rest) in zip(self.schedule.steps, self._steps, strict=True):
-            yield launch and partial(_watch, launch, step.kernel.name, context), *rest  # type: ignore[misc]
+    def ready_steps(self, context: Context, is_watched: bool) -> list[ReadyStep]:
+        """A watched launch shows in the profiler, and is waited for if the options say so."""
+        if not is_watched:
+            return self._steps
+        pairs: Any = zip(self.schedule.steps, self._steps, strict=True)
+        return [
+            (launch and partial(_watch, launch, step.kernel.name, context), *rest) for step, (launch, *rest) in pairs
+        ]
 
 
 def backend_of(step: Step, context: Context) -> Any:
@@ -88,7 +95,7 @@ def backend_of(step: Step, context: Context) -> Any:
 
 
 def _run_steps(
-    steps: Iterable[_Ready], memory: Memory, addresses: dict[int, int], numbers: list[Any], context: Context
+    steps: Iterable[ReadyStep], memory: Memory, addresses: dict[int, int], numbers: list[Any], context: Context
 ) -> None:
     storages, provide, tensors_of, number_at = memory.storages, memory.provide, memory.tensors, numbers.__getitem__
     launches, kernel_seconds, vendor_seconds = 0, 0.0, 0.0
@@ -117,7 +124,7 @@ def _run_steps(
         report.vendor_seconds += vendor_seconds
 
 
-def _ready(step: Step, build: builds.Build | None) -> _Ready:
+def _ready(step: Step, build: builds.Build | None) -> ReadyStep:
     if build:
         launch = _bind(build.future.result(), step.geometries)
         return launch, step.places, step.scalars, None, step.first_writes, step.last_uses

@@ -55,7 +55,7 @@ class Npu:
     def allocator(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device("npu", self._index))
 
-    def prepare_write(self, address: int, nbytes: int) -> None:
+    def prepare_write(self, storage: torch.UntypedStorage, nbytes: int) -> None:
         return None
 
     def refuse(self, tensors: Sequence[torch.Tensor]) -> Refusal | None:
