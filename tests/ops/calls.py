@@ -123,7 +123,7 @@ def _related(name, scene, rng):
     given = {"size": lambda: shape, "input_sizes": lambda: shape, "input_dtype": lambda: scene.dtype(0)}
     given |= {"dim": lambda: axis - rank * rng.randrange(2), "dims": lambda: axes}
     given |= {"tensors": lambda: [scene.tensor(position, shape) for position in range(3)]}
-    given |= {"pad": lambda: [2, 3, 0, 1][: 2 * min(count, 2)]}
+    given |= {"pad": lambda: rng.choice([[2, 3, 0, 1], [-1, 2, 0, -1], [0, -1, 0, 0], [0] * 4])[: 2 * min(count, 2)]}
     if "layer_norm" in name:
         rows, normalised = shape[:-count] + (1,) * count, shape[-count:]
         given |= {"normalized_shape": lambda: normalised, "weight": shaped(2, *normalised)}

@@ -174,12 +174,19 @@ def select_backward(trace: Trace, grad: Array, shape: Shape, axis: int, index: i
 
 @declare(aten.constant_pad_nd.default, dtypes=EVERY_DTYPE, constants=WHOLE_NUMBERS)
 def constant_pad(trace: Trace, x: Array, pads: Sequence[int], value: Scalar | float) -> Array:
-    require(len(pads) % 2 == 0 and len(pads) <= 2 * len(x.shape) and min(pads, default=0) >= 0 and any(pads))
+    """A negative margin crops, which is how the backward arrives."""
+    require(len(pads) % 2 == 0 and len(pads) <= 2 * len(x.shape))
+    margins, memory_format = {}, infer.suggested_format(x)
+    for axis, before, after in zip(reversed(range(len(x.shape))), pads[::2], pads[1::2], strict=False):
+        kept = x.shape[axis] + min(before, 0) + min(after, 0)
+        require(kept > 0, Refusal.EMPTY)
+        x, margins[axis] = x.narrow(axis, max(-before, 0), kept), (max(before, 0), max(after, 0))
+    if max(pads, default=0) <= 0:
+        return trace.result(x, x.dtype, strides_like(x))
     if not isinstance(value, Scalar):  # F.pad makes a float of every value, even for a tensor of integers.
         value = bool(value) if x.dtype is BOOL else trace.scalar(value if x.dtype.is_float else int(value))
-    margins = {len(x.shape) - 1 - pair: pads[2 * pair : 2 * pair + 2] for pair in range(len(pads) // 2)}
     shape = tuple(size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape))
-    result = inner = trace.array(shape, x.dtype, infer.format_strides(shape, infer.suggested_format(x)))
+    result = inner = trace.array(shape, x.dtype, infer.format_strides(shape, memory_format))
     for axis in sorted(margins):
         inner = _surround(trace, inner, axis, margins[axis][0], x.shape[axis], fill_value(value, x.dtype))
     trace.write(inner, x)
