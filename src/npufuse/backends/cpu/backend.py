@@ -24,14 +24,23 @@ PORTABLE_FLAGS = (
 _QUICK_LINK = ("-nostdlib", "-fno-lto")
 _RUNTIME_FLAGS = ("-O1", "-pipe", *_QUICK_LINK)
 _MAX_STORES = 12
+_FASTER_ALONE = "_softmax _log_softmax var std var_mean std_mean linalg_vector_norm exp tanh silu"
 
 
 class CpuBackend:
     name = "cpu"
     source_suffix = ".c"
     min_numel = 65536
-    costs = Costs(
-        byte=2e-11, addition=1e-11, launch=4e-6, eager_op=2e-6, build=0.1, cache_bytes=16 << 20, cached_byte=8e-12
+    costs = Costs(  # Measured on two cores of an AMD EPYC with AVX-512.
+        byte=1.4e-11,
+        addition=6e-12,
+        launch=4e-6,
+        eager_op=2e-6,
+        build=0.1,
+        cache_bytes=16 << 20,
+        cached_byte=8e-12,
+        fresh_byte=1e-10,  # It is 3.5e-10 where the C library maps the memory anew, and nothing where it reuses some.
+        faster_alone=frozenset(_FASTER_ALONE.split()),
     )
     limits = Limits(
         dtypes=EVERY_DTYPE,
