@@ -32,6 +32,7 @@ def _first_call(step: Step) -> tuple[Any, float, int]:
 
 def race(program: Callable[[Wrap], Step], peers: Collection[str], rounds: int, is_whole: bool) -> Row:
     """A whole program's row also has its first call, for which the caches should be empty."""
+    seeded(program, lambda function: function)()  # Pays for what torch and its libraries set up on first use.
     steps = _steps(program, peers)
     first = {name: _first_call(step) for name, step in steps.items()}
     for name in steps.keys() - {"eager", INDUCTOR}:  # Inductor has a random stream of its own.

@@ -14,12 +14,13 @@ if TYPE_CHECKING:
     from npufuse.compiled.backend import compiled_report
     from npufuse.engine.verify import VerificationError
     from npufuse.ops.named import mul_add, swiglu
-    from npufuse.refusal import Flush, Refusal
+    from npufuse.refusal import Aside, Flush, Refusal
     from npufuse.report import Report
 
 __all__ = [
-    "Comparison", "Flush", "Refusal", "Report", "VerificationError", "__version__", "compare", "compiled_report",
-    "eager", "flush", "formula", "fusion", "mul_add", "pointwise", "register_with_accelerate", "swiglu",
+    "Aside", "Comparison", "Flush", "Refusal", "Report", "VerificationError", "__version__", "compare",
+    "compiled_report", "eager", "flush", "formula", "fusion", "mul_add", "pointwise", "register_with_accelerate",
+    "swiglu",
 ]  # fmt: skip
 
 # Pytest loads this package in every run, and `doctor` must work where torch cannot be imported, so names load on use.
@@ -35,6 +36,7 @@ _HOMES = {
     "VerificationError": "engine.verify",
     "mul_add": "ops.named",
     "swiglu": "ops.named",
+    "Aside": "refusal",
     "Flush": "refusal",
     "Refusal": "refusal",
     "Report": "report",

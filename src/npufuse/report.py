@@ -196,7 +196,8 @@ def _is_vendor(cause: Cause) -> bool:
 
 def _table(title: str, entries: list[tuple[Cause, Cost]]) -> list[str]:
     lines = [title] if entries else []
-    for (op, reason, line), cost in entries[:ROWS]:
+    for cause, cost in entries[:ROWS]:
+        op, line, reason = cause.op, cause.line, "a vendor op" if _is_vendor(cause) else cause.reason
         what = f"{op}: {reason}" if op else reason
         lines.append(f"  {duration(cost.seconds):>10} {cost.count:7,}x  {what}{f'  [{line}]' if line else ''}")
     if rest := [cost for _, cost in entries[ROWS:]]:

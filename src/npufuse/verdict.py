@@ -35,10 +35,9 @@ LABELS = {
 }
 
 _COMPILE_IT = 'torch.compile(model, backend="npufuse"), which runs no Python per op'
-_TOO_SMALL = f"Give each call more work, as with a larger batch, or try {_COMPILE_IT}."
-_VENDOR = "No fusion speeds those up. Lower precision (torch.autocast) can, on hardware that has it."
+_TOO_SMALL = f"For small ops, use a larger batch, or try {_COMPILE_IT}."
+_VENDOR = "No fusion speeds those up. Lower precision (torch.autocast) can, and so can more rows in each product."
 _REMEDIES: dict[Refusal | Flush | Aside, str] = {
-    Aside.SMALL_OPS: _TOO_SMALL,
     Aside.REQUESTED: "Try it without, if its tensors are large.",
     Refusal.TOO_SMALL: _TOO_SMALL,
     Refusal.UNSUPPORTED_OP: "Write it with ops that fuse (docs/ops.md), or declare it with npufuse.pointwise.",
@@ -91,7 +90,7 @@ def advise(shares: Shares, seconds: Seconds, compiles: int) -> list[str]:
 
 
 def _candidates(shares: Shares, seconds: Seconds, compiles: int) -> Iterator[tuple[float, str]]:
-    yield shares.vendor, f"went to matrix products, convolutions and attention. {_VENDOR}"
+    yield from _unfusable(shares, _names(seconds, Aside.SMALL_OPS))
     if compiles:
         yield shares.compiling, 'went to compiling. Later runs use the cache, and compile="background" does not wait.'
     unseen = " or with the mode off" if any(isinstance(r, Aside) and not s for (_, r), s in seconds.items()) else ""
@@ -105,8 +104,29 @@ def _candidates(shares: Shares, seconds: Seconds, compiles: int) -> Iterator[tup
         remedy = f"Use the default options, put npufuse.eager() around code with small tensors, or try {_COMPILE_IT}."
     yield shares.overhead, f"was npufuse's overhead. {remedy}"
 
-    for reason in dict.fromkeys(reason for _, reason in seconds if not isinstance(reason, Flush)):
-        names = Counter({name: taken for (name, other), taken in seconds.items() if other is reason})
-        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        remedy = _REMEDIES.get(reason, "")
-        yield names.total(), f"went to {names.most_common(1)[0][0]}{others}, unfused: {reason}. {remedy}".rstrip()
+    for reason in dict.fromkeys(reason for _, reason in seconds):
+        if isinstance(reason, Refusal) or reason is Aside.REQUESTED:
+            names = _names(seconds, reason)
+            yield names.total(), f"went to {_first(names)}, unfused: {reason}. {_REMEDIES.get(reason, '')}".rstrip()
+
+
+def _unfusable(shares: Shares, parts: Counter[str | None]) -> Iterator[tuple[float, str]]:
+    """Nothing is timed in a part that has stepped aside, so the ops that were timed must say what it is bound by."""
+    timed = shares.vendor + shares.kernels + shares.pytorch
+    vendor = "matrix products, convolutions and attention"
+    is_large = parts.total() >= LEAST_SHARE * sum(shares)
+    if is_large and shares.vendor > timed / 2:
+        seen = f"Those took {shares.vendor / timed:.0%} of the time of the ops that npufuse saw."
+        yield shares.vendor + parts.total(), f"went to {_first(parts)}, unfused, and to {vendor}. {seen} {_VENDOR}"
+        return
+    yield shares.vendor, f"went to {vendor}. {_VENDOR}"
+    if is_large:
+        yield parts.total(), f"went to {_first(parts)}, where fusing would not pay. {_TOO_SMALL}"
+
+
+def _names(seconds: Seconds, reason: Refusal | Aside) -> Counter[str | None]:
+    return Counter({name: taken for (name, other), taken in seconds.items() if other is reason})
+
+
+def _first(names: Counter[str | None]) -> str:
+    return f"{names.most_common(1)[0][0]}{f' and {len(names) - 1} more' if len(names) > 1 else ''}"

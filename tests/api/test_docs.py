@@ -20,7 +20,7 @@ def snippets(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path):
     """Each page runs in a process of its own, because a snippet may declare ops."""
-    checks = {"architecture.md": "def test_it(op_parity): op_parity(torch.nn.Softshrink(0.3), torch.randn(99))"}
+    checks = {"internals.md": "def test_it(op_parity): op_parity(torch.nn.Softshrink(0.3), torch.randn(99))"}
     (tmp_path / "test_page.py").write_text(f"{snippets(page)}\ndef test_ran(): pass\n{checks.get(page.name, '')}")
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
@@ -33,7 +33,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_option_is_documented():
-    usage = (ROOT / "docs/usage.md").read_text()
-    assert "\n".join(option.row for option in OPTIONS.values()) in usage
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert "\n".join(option.row for option in OPTIONS.values()) in reference
     assert all(name in inspect.getdoc(api.fusion) for name in OPTIONS)
     assert list(inspect.signature(api.fusion).parameters) == ["function", *OPTIONS]

@@ -58,6 +58,30 @@ def test_trainer_has_eagers_losses(run, small_gpt2, monkeypatch, capsys):
     assert len(expected) == 3 and launches(report) > 0
 
 
+@pytest.fixture(scope="module")
+def small_llama(small_gpt2, tmp_path_factory):
+    import transformers
+
+    folder = tmp_path_factory.mktemp("model")
+    transformers.AutoTokenizer.from_pretrained(small_gpt2).save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50_257, **sizes)).save_pretrained(folder)
+    return str(folder)
+
+
+def test_lora(small_llama, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", [])
+    assert main(["run", str(EXAMPLES / "lora.py"), "--model", small_llama, "--steps", "2"]) == 0
+    out, report = capsys.readouterr()
+    assert losses(out)[1] < losses(out)[0] and launches(report) > 0 and "generated kernels" in report
+
+
+def test_generate_steps_aside(run, small_llama):
+    out = run("generate.py", "--model", small_llama, "--tokens", "24")
+    assert re.search(r"Stepped aside:.*LlamaForCausalLM.forward.*Verdict", out, re.S)
+
+
 def test_optimizer_only(run):
     out = run("optimizer_only.py")
     assert losses(out)[-1] < losses(out)[0] and launches(out) == 5 * 2

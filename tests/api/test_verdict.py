@@ -29,7 +29,7 @@ def test_shares_add_up_and_a_vendors_op_is_no_fallback():
         compile_seconds=1.5,
     )
     assert made.shares == (1, 5, 0.5, 1, 0.5, 1.5, 0.5)
-    assert made.advice[0].startswith("50% went to matrix products") and len(made.advice) == 2
+    assert made.advice[0].startswith("60% went to AdamW.step, unfused, and to matrix") and len(made.advice) == 2
     assert "aten.cumsum.default: an unfused op needed" in str(made)
     assert made.flushes == {Flush.UNFUSED_OP: 1} and len(made.fallbacks) == 3
     assert json.loads(json.dumps(made.to_dict()))["shares"]["vendor"] == 5
@@ -56,6 +56,12 @@ def test_stepping_aside():
     assert made.verdict.startswith("About eager's speed. npufuse stepped aside for 98%")
     (advice,) = made.advice
     assert "Net.forward" in advice and "torch.compile" in advice
+
+
+def test_a_part_that_is_bound_by_products_is_not_sent_to_a_compiler():
+    made = report(("backward", Aside.SMALL_OPS, 7), vendor_seconds=2, kernel_seconds=0.5)
+    assert made.advice[0].startswith("90% went to backward, unfused, and to matrix products")
+    assert "80% of the time of the ops" in made.advice[0] and "torch.compile" not in str(made)
 
 
 def test_frequent_reads_are_named():
