@@ -1,16 +1,17 @@
 """The pending calls of the whole process, and which storages they read and write."""
 
-import os
 import threading
 from collections.abc import Collection, Iterable
+from functools import partial
 from itertools import count
 from typing import Any
 from weakref import ref
 
 import torch
 
+from npufuse import forks
 from npufuse.capture import aliases, foreign, parts
-from npufuse.capture.interrupts import HeldInterrupt
+from npufuse.capture.waiting import flush_patiently, is_left_to_another
 from npufuse.engine import builds
 from npufuse.engine.calls import Buffer, Call, Context, linked_calls
 from npufuse.engine.flush import run_calls
@@ -198,57 +199,62 @@ class Queue:
         with self.lock:
             if self._is_busy:
                 return
-            with HeldInterrupt():
-                try:
-                    self._is_busy = True
-                    calls = list(self.calls) if buffers is None else linked_calls(buffers)
-                    contexts = dict.fromkeys([call.context for call in calls])
-                    if contexts:
-                        self._run_each([[call for call in calls if call.context is c] for c in contexts], reason, op)
-                finally:
-                    self._is_busy = False
+            flush_patiently(
+                self.lock, partial(self._flush, buffers, reason, op), partial(self._flush, None, reason, op)
+            )
 
     def flush_all(self, reason: Flush, op: str | None = None) -> None:
         if self.buffers and not builds.on_worker():
             self.flush(None, reason, op)
 
+    def _flush(self, buffers: Iterable[Buffer] | None, reason: Flush, op: str | None) -> None:
+        try:
+            self._is_busy = True
+            calls = list(self.calls) if buffers is None else linked_calls(buffers)
+            contexts = dict.fromkeys([call.context for call in calls])
+            batches = [
+                calls if len(contexts) == 1 else [call for call in calls if call.context is context]
+                for context in contexts
+                if buffers is not None or not is_left_to_another(context)
+            ]
+            if batches:
+                self._run_each(batches, reason, op)
+        finally:
+            self._is_busy = False
+
     def _run_each(self, batches: list[list[Call]], reason: Flush, op: str | None) -> None:
         """One context's failure does not leave another's results unfilled."""
         calls, saved_seconds = batches.pop(), 0.0
         try:
-            if len(calls) == len(self.calls):
-                self.calls.clear()
-                self._nodes = 0
-                for buffer in self.buffers.values():
-                    buffer.calls.clear()
-            else:
-                for call in calls:
-                    self.calls.pop(call, None)
-                    self._nodes -= call.signature.node_count
-                    for buffer in call.buffers:
-                        buffer.calls.pop(call, None)
-            saved_seconds = run_calls(calls, reason, op)
+            saved_seconds = run_calls(calls, reason, op, self._take)
         finally:
-            if not calls[0].context.options.fuses_all:
-                parts.credit(calls, saved_seconds)
-            if self.calls:
-                for call in calls:
-                    self._drop_unused(call.buffers)
-            else:
-                self.buffers.clear()
-                self._bytes_until_census = MAX_ORPHANED_BYTES
+            if calls[0] not in self.calls:  # They stay pending while their kernels are built.
+                self._forget(calls, saved_seconds)
             if batches:
                 self._run_each(batches, reason, op)
 
-    def _before_fork(self) -> None:
-        self.lock.acquire()
-        self.flush_all(Flush.THREAD)
+    def _take(self, calls: list[Call]) -> None:
+        if len(calls) == len(self.calls):
+            self.calls.clear()
+            self._nodes = 0
+            for buffer in self.buffers.values():
+                buffer.calls.clear()
+            return
+        for call in calls:
+            self.calls.pop(call, None)
+            self._nodes -= call.signature.node_count
+            for buffer in call.buffers:
+                buffer.calls.pop(call, None)
 
-    def _in_child(self) -> None:
-        self.lock = threading.RLock()
+    def _forget(self, calls: list[Call], saved_seconds: float) -> None:
+        if self.calls:
+            self._drop_unused([buffer for call in calls for buffer in call.buffers])
+        else:
+            self.buffers.clear()
+            self._bytes_until_census = MAX_ORPHANED_BYTES
+        if not calls[0].context.options.fuses_all:
+            parts.credit(calls, saved_seconds)
 
 
 queue = Queue()
-os.register_at_fork(
-    before=queue._before_fork, after_in_parent=lambda: queue.lock.release(), after_in_child=queue._in_child
-)
+forks.hold_across(queue.lock, partial(queue.flush_all, Flush.THREAD))
