@@ -129,7 +129,7 @@ def test_other_devices_pass_through():
 
 def test_ascend_refuses_what_its_transfers_cannot_load(op_parity):
     x = torch.randn(6, 6)
-    op_parity(lambda x: x + x.t(), x, refusal={"ascend-sim": Refusal.INNER_STRIDE})
+    op_parity(lambda x: x + x.t(), x, launches=1)  # It is transposed on chip.
     op_parity(lambda x: x[:, ::2].unsqueeze(-1) + 1, x, refusal={"ascend-sim": Refusal.INNER_STRIDE})
     op_parity(lambda x: x[:, 1:4] + x[0, :3], x, launches=1)
     last = torch.randn(2, 8, 3, 3).contiguous(memory_format=torch.channels_last)
