@@ -62,8 +62,9 @@ def test_a_norm_is_one_kernel(op_parity, name):
     op_parity(LAYERS[name], *[each.detach() for each in arguments()], launches=1)
 
 
-def test_flat_groups_normalise_to_zero(backend):
-    x = (torch.rand(3, 2, 1) * 900).repeat(1, 1, 3 * 77).view(3, 6, 77)
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_flat_groups_normalise_to_zero(backend, memory_format):
+    x = (torch.rand(3, 2, 1) * 900).repeat(1, 1, 3 * 77).view(3, 6, 7, 11).contiguous(memory_format=memory_format)
     with fused(backend) as report:
         results = functional.group_norm(x, 2, eps=1e-12), functional.instance_norm(x, eps=1e-12)
     assert not report.fallbacks and not any(result.any() for result in results)

@@ -6,7 +6,7 @@ from math import prod
 import torch
 
 from npufuse import formula as f
-from npufuse.ir.expr import Array, Scalar, Value, number
+from npufuse.ir.expr import Array, Scalar, Value, number, spliced
 from npufuse.ir.prims import DType
 from npufuse.ir.trace import Trace
 from npufuse.lower.infer import format_strides, is_contiguous, require, shared_float, suggested_format
@@ -18,6 +18,10 @@ from npufuse.refusal import Refusal
 aten = torch.ops.aten
 
 
+def _copy(out: torch.Tensor, operands: Sequence[torch.Tensor], _scalars: Sequence[float]) -> None:
+    out.copy_(operands[0])
+
+
 class _Groups:
     """An input seen as [batch, group, channel of the group, *positions]."""
 
@@ -26,6 +30,7 @@ class _Groups:
         require(0 not in x.shape, Refusal.EMPTY)
         require(groups > 0 and channels % groups == 0)
         self.trace, self.input, self.width = trace, x, channels // groups
+        self.is_channels_last = suggested_format(x) != torch.contiguous_format
         self.strides = format_strides(x.shape, suggested_format(x))
         self.x = self.split(x)
         self.positions = range(3, len(self.x.shape))
@@ -48,6 +53,26 @@ class _Groups:
     def of_groups(self, statistic: Array) -> Value:
         require(statistic.shape == self.per_group[:2] and is_contiguous(statistic.shape, statistic.strides))
         return statistic.reshape(self.per_group).widen()
+
+    def spread(self, statistic: Value) -> Value:
+        """A value of each group, for use at every position.
+
+        Where channels are innermost, a group is too short a run for vectors. So each channel gets a copy, which is made
+        outside the kernels, lest it be merged into the one that reads it.
+        """
+        if not self.is_channels_last:
+            return statistic
+        source = self.trace.write(self.trace.array(self.per_group, statistic.dtype), statistic)
+        copies = self.trace.array(spliced(self.per_group, 2, self.width), statistic.dtype)
+        return self.trace.vendor(_copy, copies, [source])
+
+    def moments(self) -> tuple[Value, Value]:
+        """Where channels are innermost, each channel's own moments come first, for the same reason."""
+        if not self.is_channels_last:
+            return moments(self.trace, self.x, [2, *self.positions])
+        means, within = moments(self.trace, self.x, self.positions)
+        mean, between = moments(self.trace, self.trace.write(self.trace.array(means.shape, means.dtype), means), [2])
+        return mean, self.trace.mean(within, [2]) + between
 
     def like_input(self, value: Value) -> Array:
         result = self.trace.array(self.input.shape, self.input.dtype, self.strides)
@@ -78,10 +103,10 @@ def group_norm(
     eps: Scalar,
 ) -> tuple[Array, ...]:
     dtype, groups = parameter_dtype(x, [weight, bias]), _Groups(trace, x, batch, channels, positions, count)
-    mean, variance = moments(trace, groups.x, [2, *groups.positions])
+    mean, variance = groups.moments()
     scale = 1 / f.sqrt(variance + number(eps, dtype))
-    factor = affine(scale, groups.of_channels(weight), None)
-    result = groups.like_input(affine(groups.x.widen() - mean, factor, groups.of_channels(bias)))
+    factor = affine(groups.spread(scale), groups.of_channels(weight), None)
+    result = groups.like_input(affine(groups.x.widen() - groups.spread(mean), factor, groups.of_channels(bias)))
     return result, groups.statistic(mean, dtype), groups.statistic(scale, dtype)
 
 
@@ -103,16 +128,16 @@ def group_norm_backward(
     dtype, groups = parameter_dtype(x, [mean, scale, weight]), _Groups(trace, x, batch, channels, positions, count)
     shared_float([grad, x])
     require(weight is not None or dtype is x.dtype or not any(wanted[1:]))  # Releases differ on their dtype then.
-    g, centered = groups.split(grad).widen(), groups.x.widen() - groups.of_groups(mean)
+    g, centered = groups.split(grad).widen(), groups.x.widen() - groups.spread(groups.of_groups(mean))
     factor, gain = groups.of_groups(scale), groups.of_channels(weight)
     total, moment = trace.sum(g, groups.positions), trace.sum(g * centered, groups.positions)
 
     def of_input() -> Array:
         share = factor / trace.size(groups.width * positions, dtype)
         mean_grad, mean_moment = (trace.sum(affine(each, gain, None), [2]) * share for each in (total, moment))
-        return groups.like_input(
-            g * affine(factor, gain, None) - mean_grad - centered * (mean_moment * factor * factor)
-        )
+        direct = g * affine(groups.spread(factor), gain, None)
+        slope = groups.spread(mean_moment * factor * factor)
+        return groups.like_input(direct - groups.spread(mean_grad) - centered * slope)
 
     return (
         of_input() if wanted[0] else None,
