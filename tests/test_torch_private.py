@@ -1,6 +1,7 @@
 """What each private name of torch is relied on to do."""
 
 import ctypes
+import inspect
 import io
 import pkgutil
 import re
@@ -207,3 +208,27 @@ def test_hidden_from_dynamo(with_callees):
     )
     torch.compiler.reset()
     assert [("sin" in source, "cos" in source) for source in sources] == ([] if with_callees else [(False, True)])
+
+
+def test_a_modules_call_can_be_overridden_for_the_whole_class(monkeypatch):
+    layer, x = torch.nn.Linear(2, 2), torch.ones(2)
+    expected = layer(x)
+    monkeypatch.setattr(*private.MODULE_CALL_OVERRIDE, lambda module, x: private.plain_call_of(module)(x) + 1)
+    assert torch.equal(layer(x), expected + 1)
+    assert private.has_parameters(layer) and not private.has_submodules(layer)
+    assert private.has_submodules(torch.nn.Sequential(layer)) and not private.has_parameters(torch.nn.ReLU())
+
+
+def test_both_ways_to_differentiate_pass_the_backward_entry(monkeypatch):
+    calls, entry = [], getattr(*private.BACKWARD_ENTRY)
+    monkeypatch.setattr(*private.BACKWARD_ENTRY, lambda *args, **kwargs: calls.append(1) or entry(*args, **kwargs))
+    x = torch.ones((), requires_grad=True)
+    (x * 2).backward()
+    assert torch.autograd.grad(x * 3, x) == (3,) and len(calls) == 2
+
+
+def test_the_frame_of_a_no_grad_wrapper_shows_its_call():
+    def function(first, second):
+        return private.decorated_call_in(inspect.currentframe().f_back)
+
+    assert torch.no_grad()(function)(1, second=2) == (function, (1, 2))

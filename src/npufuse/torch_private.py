@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import cache, partial, reduce
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy
@@ -72,6 +73,12 @@ BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"  # Both `backward` and `
 def plain_call_of(module: torch.nn.Module) -> Callable[..., Any]:
     """What calling the module calls when it has no override: its hooks and its `forward`."""
     return module._call_impl
+
+
+def decorated_call_in(wrapper: FrameType) -> tuple[Any, tuple]:
+    """The function and the arguments that the wrapper of `@torch.no_grad()` is calling in this frame."""
+    variables = wrapper.f_locals
+    return variables["func"], (*variables["args"], *variables["kwargs"].values())
 
 
 def has_submodules(module: torch.nn.Module) -> bool:

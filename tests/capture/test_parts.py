@@ -131,6 +131,26 @@ def test_small_backward_passes_optimizers_and_loaders_step_aside_in_one_block():
     assert {name for name, _ in report.stepped_aside} == {"Probe.forward", "backward", "SGD.step", "DataLoader"}
 
 
+@pytest.mark.parametrize("decorate", [torch.no_grad(), torch.inference_mode()])
+def test_a_sampling_loop_steps_aside_in_one_block_and_still_fuses_a_large_model(decorate):
+    modes = []
+
+    @decorate
+    def generate(model, size):
+        x = torch.ones(size)
+        for _ in range(4):
+            x = model(x).clamp(0, 1)
+            modes.append(mode_count())
+
+    model = Probe()
+    with npufuse.fusion() as report:
+        for _ in range(SETTLED):
+            generate(model, 8)
+        assert modes[-1] == model.modes[-1] == 0 and mode_count() == 1
+        generate(model, LARGE)
+    assert report.launches == 4
+
+
 def test_a_part_that_steps_aside_reads_results_that_were_pending():
     model, large = small_model(), torch.randn(LARGE)
     with npufuse.fusion() as report, torch.inference_mode():
@@ -196,12 +216,16 @@ def test_eager_leaves_a_later_mode_in_its_place():
 
 
 def test_torchs_compilers_see_through_the_hooks():
+    @torch.no_grad()
+    def negated(x):
+        return -x
+
     class Layer(nn.Linear):
         def __call__(self, x):
-            return super().__call__(x)
+            return super().__call__(x) + negated(x)
 
     def ranged(x):
-        with torch.autograd.profiler.record_function("range"):
+        with torch.autograd.profiler.record_function("range"), torch.no_grad():
             return x + 1
 
     model, x = nn.Sequential(Layer(4, 4), nn.ReLU()), torch.randn(2, 4)

@@ -4,10 +4,10 @@ The hooks stand in torch's own functions while a block needs them. Each wraps a 
 with scopes such as `inference_mode`, which put back the dispatcher's state as they found it.
 """
 
-import functools
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial, wraps
 from time import perf_counter
 from types import FrameType
 from typing import Any
@@ -26,6 +26,7 @@ from npufuse.lower.key import PLAIN
 from npufuse.refusal import Aside, Flush
 
 SITE_DEPTH = 6
+_DECORATED_CALL = torch.no_grad()(lambda: None).__code__  # Torch's wrapper, the same for every function.
 
 # The profiler's ranges that are parts, by how their names begin.
 _OPTIMIZER_STEP, _DATA_LOADING = "Optimizer.step#", "enumerate(DataLoader)#"
@@ -65,7 +66,7 @@ class Visit:
 
     def __init__(self, block: Block, part: Part | None, is_on: bool) -> None:
         self.block, self.part, self.outer, self.was_on = block, part, block.part, block.is_on
-        self._switch(None if part is None or part.is_idle else part, is_on)
+        self._switch(None if part is None or (part.is_idle and not part.hides_sizes) else part, is_on)
         self.start = perf_counter()
 
     def end(self) -> None:
@@ -123,9 +124,9 @@ def _visit(block: Block, part: Part) -> Visit | None:
 
 def _visit_module(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Visit | None:
     block = _watching_block()
-    if block is None:
+    if block is None or block.part is None:
         return None
-    is_outermost, has_children = block.part is block.root, private.has_submodules(module)
+    is_outermost, has_children = block.part is block.root or block.part.hides_sizes, private.has_submodules(module)
     if not (is_outermost or has_children):
         return None
     # A module with no state, such as a loss, is often made anew for each call.
@@ -148,14 +149,24 @@ def _visit_backward(caller: FrameType) -> Visit | None:
     return _visit(block, _find(block, key, "backward"))
 
 
-def _visit_range(name: str, caller: FrameType) -> Visit | None:
-    block = _watching_block()
-    if block is None:
+def _visit_range(span: record_function, caller: FrameType) -> Visit | None:
+    name = span.name
+    if not name.startswith((_OPTIMIZER_STEP, _DATA_LOADING)) or (block := _watching_block()) is None:
         return None
     if name.startswith(_DATA_LOADING):
         return _visit(block, _find(block, name, "DataLoader"))
     optimizer = caller.f_locals.get("self")  # The range does not say whose step it is.
     return _visit(block, _find(block, id(optimizer), name.removeprefix(_OPTIMIZER_STEP), optimizer))
+
+
+def _visit_inference(_: object, caller: FrameType) -> Visit | None:
+    """A function under `@torch.no_grad()`, such as `generate`. A `with` statement may stay open across a `yield`."""
+    if caller.f_code is not _DECORATED_CALL or (block := _watching_block()) is None or block.part is not block.root:
+        return None
+    function, args = private.decorated_call_in(caller)
+    part = _find(block, (id(function), size_class(args)), getattr(function, "__qualname__", "a function"))
+    part.hides_sizes = True
+    return _visit(block, part)
 
 
 def _hook_module_call(_: None) -> Callable[..., Any]:
@@ -172,7 +183,7 @@ def _hook_module_call(_: None) -> Callable[..., Any]:
 
 
 def _hook_backward(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
+    @wraps(original)
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         visit = _visit_backward(sys._getframe(1))
         try:
@@ -184,29 +195,33 @@ def _hook_backward(original: Callable[..., Any]) -> Callable[..., Any]:
     return run_backward
 
 
-_open_ranges: dict[record_function, Visit] = {}
+_CONTEXTS: dict[type, Callable[[Any, FrameType], Visit | None]] = {
+    record_function: _visit_range,
+    torch.no_grad: _visit_inference,
+    torch.inference_mode: _visit_inference,
+}
+_open_contexts: dict[int, Visit] = {}  # By the context manager's `id`.
 
 
-def _hook_range_entry(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def enter(span: record_function) -> Any:
-        result = original(span)
-        is_part = span.name.startswith((_OPTIMIZER_STEP, _DATA_LOADING))
-        if is_part and (visit := _visit_range(span.name, sys._getframe(1))):
-            _open_ranges[span] = visit
+def _hook_entry(find: Callable[[Any, FrameType], Visit | None], original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def enter(context: Any) -> Any:
+        result = original(context)
+        if visit := find(context, sys._getframe(1)):
+            _open_contexts[id(context)] = visit
         return result
 
     return enter
 
 
-def _hook_range_exit(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def leave(span: record_function, *error: Any) -> Any:
+def _hook_exit(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def leave(context: Any, *error: Any) -> Any:
         try:
-            if visit := _open_ranges.pop(span, None):
+            if visit := _open_contexts.pop(id(context), None):
                 visit.end()
         finally:
-            original(span, *error)
+            original(context, *error)
 
     return leave
 
@@ -242,9 +257,12 @@ class _Hooks:
         self._hooks = [
             _Hook(*private.MODULE_CALL_OVERRIDE, _hook_module_call),
             _Hook(*private.BACKWARD_ENTRY, _hook_backward),
-            _Hook(record_function, "__enter__", _hook_range_entry),
-            _Hook(record_function, "__exit__", _hook_range_exit),
         ]
+        for context, find in _CONTEXTS.items():
+            self._hooks += (
+                _Hook(context, "__enter__", partial(_hook_entry, find)),
+                _Hook(context, "__exit__", _hook_exit),
+            )
 
     def install(self) -> None:
         with self._lock:
@@ -267,4 +285,6 @@ class _Hooks:
 
 hooks = _Hooks()
 forks.reset_in_child(hooks.reset)
-private.hide_from_dynamo(_visit_module, _visit_backward, _visit_range, Visit.end, size_class, call_site)
+private.hide_from_dynamo(
+    _visit_module, _visit_backward, _visit_range, _visit_inference, Visit.end, size_class, call_site
+)

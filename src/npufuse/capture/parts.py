@@ -36,6 +36,7 @@ class Part:
         self.name = name
         self.entry_seconds = entry_seconds  # The fixed cost of a call in which anything fuses.
         self.children: dict[Hashable, Part] = {}
+        self.hides_sizes = False  # Its arguments say little of its work, so it watches its children even when idle.
         self.owner: Any = None  # A weak reference to its module or optimizer, since the key holds only an `id`.
 
         # The account, of the calls in which the mode was on. It leaves out the children's ops.

@@ -1,5 +1,6 @@
 """Lowers a call once for each distinct description of it, and remembers the result or the refusal."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from math import prod
@@ -179,7 +180,10 @@ class Signature:
     def _find_memory(self, fresh: list[View], options: Options) -> None:
         nodes = self.trace.nodes
         written = {node.store.buffer for node in nodes}
-        read = {view.buffer for node in nodes for view in node.loads}
+        read: Counter[int] = Counter()  # The bytes, by buffer. An indexed load reads only a part of its table.
+        for node in nodes:
+            for view in node.loads:
+                read[view.buffer] += view.traffic
         self.uses = [
             Use(position, view.dtype.size, view.end, view.buffer in written, view)
             for position, array in enumerate(self.tensors)
@@ -194,7 +198,7 @@ class Signature:
         # These are what a call's `buffers` stand for, in order.
         self.views = [use.view for use in self.uses] + [output.view for output in self.outputs if output.nbytes]
         self.stores = [view for view in self.views if view.buffer in written]
-        self.traffic = sum(v.traffic * ((v.buffer in read) + (v.buffer in written)) for v in self.views)
+        self.traffic = sum(min(v.traffic, read[v.buffer]) + v.traffic * (v.buffer in written) for v in self.views)
         self.holds_indices = any(view.dtype is I64 and is_short(view.shape) for view in fresh) or any(
             use.writes and use.view.dtype is I64 for use in self.uses
         )
