@@ -22,12 +22,16 @@ class Maker:
     def __init__(self, name, op, scene, rng, seed):
         self.name, self.op, self.scene, self.rng, self.seed = name, op, scene, rng, seed
         self.shape = scene.shape or (3,)
-        self.axis = rng.randrange(len(self.shape))
+        self.axis = self.typically(len(self.shape) - 1, rng.randrange(len(self.shape)))
         self.dim = self.axis - len(self.shape) * rng.randrange(2)
         self.tensor = scene.tensor
 
     def now_and_then(self, unusual, usual):
         return unusual if self.seed > 1 and self.rng.random() < 0.2 else usual
+
+    def typically(self, typical, other):
+        """Seed 1 makes the call that the table in the docs describes."""
+        return typical if self.seed == 1 else other
 
     def of_rank(self, rank):
         return (2, 3, 2, 4, 3, *self.shape)[-rank:]
@@ -66,7 +70,7 @@ def _(make):
 @makes("embedding(_dense_backward)?")
 def _(make):
     *rows, width = make.shape
-    count = 5 if make.rng.randrange(2) else 3 * math.prod(rows) + 2
+    count = 5 if make.typically(0, make.rng.randrange(2)) else 3 * math.prod(rows) + 2
     given = {"weight": make.tensor(0, (count, width)), "grad_output": make.tensor(0, make.shape), "num_weights": count}
     return given | {"indices": make.indices(1, rows, count), "padding_idx": make.rng.choice([-1, 1]), "sparse": False}
 
@@ -84,7 +88,7 @@ def _(make):
 
 @makes("gather|scatter(_add)?")
 def _(make):
-    size, count = make.shape[make.axis], make.rng.choice([1, 1, 3])
+    size, count = make.shape[make.axis], make.typically(1, make.rng.choice([1, 3]))
     shape = make.spliced(count)
     index = make.indices(1, make.now_and_then([max(each - 1, 1) for each in shape], shape), size)
     source = make.tensor(2, make.now_and_then(make.spliced(4), shape))
@@ -148,7 +152,8 @@ def _(make):
 @makes("roll")
 def _(make):
     dims = make.rng.sample(range(len(make.shape)), make.rng.randint(0, min(len(make.shape), 2)))
-    return {"shifts": [make.rng.randint(-7, 7) for _ in dims or [0]], "dims": dims}
+    given = {"shifts": [make.rng.randint(-7, 7) for _ in dims or [0]], "dims": dims}
+    return make.typically({"shifts": [1], "dims": [0]}, given)
 
 
 @makes("repeat")
@@ -162,6 +167,7 @@ def _(make):
     shape = make.of_rank(spatial + make.rng.randint(1, 2))
     excess = make.now_and_then("backward" not in make.name, 0)  # Eager's backward does not check its margins.
     pads = [[make.rng.randrange(min(size, 3) + excess) for _ in range(2)] for size in shape[-spatial:]]
+    pads = make.typically([[min(size - 1, 2)] * 2 for size in shape[-spatial:]], pads)
     padded = (*shape[:-spatial], *[size + sum(pair) for size, pair in zip(shape[-spatial:], pads, strict=True)])
     padding = [each for pair in reversed(pads) for each in pair]
     x = make.tensor(0, shape)
@@ -172,7 +178,7 @@ def _(make):
 @makes(r"_?upsample_nearest\w+")
 def _(make):
     spatial = int(re.search(r"\d", make.name)[0])
-    shape, factor = make.of_rank(spatial + 2), make.now_and_then(1.5, make.rng.choice([2.0, 3.0]))
+    shape, factor = make.of_rank(spatial + 2), make.now_and_then(1.5, make.typically(2.0, make.rng.choice([2.0, 3.0])))
     sizes = [int(size * factor) for size in shape[2:]]
     given = dict.fromkeys(("scales", "scales_d", "scales_h", "scales_w"), make.rng.choice([None, factor]))
     given |= {"self": make.tensor(0, shape), "grad_output": make.tensor(0, (*shape[:2], *sizes))}

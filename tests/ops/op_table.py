@@ -1,12 +1,16 @@
-"""Prints the table of docs/ops.md, by trying each declared op in each dtype on each backend."""
+"""Writes the tables of docs/ops.md, by trying each declared op in each dtype on each backend."""
 
+import re
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 from ops import calls
 
 from npufuse.lower import foreach, registry
 from npufuse.torch_private import name_of
+
+PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 
 _GROUPS = {
     "all": calls.DTYPES,
@@ -39,23 +43,48 @@ def _ways(forms, listed):
     return ", ".join(way for way, is_found in found.items() if is_found)
 
 
-def table():
-    """Ops that have the same forms and dtypes share a row."""
-    by_name, rows = defaultdict(list), defaultdict(list)
+def _sort_key(name):
+    return name.strip("_").removeprefix("native_"), name
+
+
+def _quoted(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _declared():
+    """One row for each op. Its backward shares the row if the two are fused in the same dtypes."""
+    by_name, rows = defaultdict(list), {}
     for form in calls.FORMS:
         by_name[registry.functional_name(name_of(form.op))].append(form)
     listed = {found.member for _, found in foreach.forms()}
-    for name, forms in sorted(by_name.items()):
+    for name in sorted(by_name, key=_sort_key):
+        forms = by_name[name]
         declarations = {form.declaration for form in forms}
         level = "1" if forms[0].declaration.is_pointwise else "2"
-        rows[level, _dtypes(declarations, "auto"), _dtypes(declarations, "ascend-sim"), _ways(forms, listed)].append(
-            name
-        )
-    lines = ["| Ops | Level | CPU | Ascend | Other forms |", "|---|---|---|---|---|"]
-    for cells, names in sorted(rows.items()):
-        lines.append("| " + " | ".join([", ".join(f"`{name}`" for name in names), *cells]) + " |")
-    return "\n".join(lines)
+        cells = level, _dtypes(declarations, "auto"), _dtypes(declarations, "ascend-sim")
+        stem = re.sub(r"_backward(_data)?$|_forward$", "", name)
+        names, _ = rows.setdefault((stem, *cells), ([], _ways(forms, listed)))
+        names.append(name)
+    lines = ["| Op | Level | CPU | Ascend | Other forms |", "|---|---|---|---|---|"]
+    return lines + [f"| {' | '.join([_quoted(names), *key[1:], ways])} |" for key, (names, ways) in rows.items()]
+
+
+def _written():
+    rows = defaultdict(list)
+    for name, ops in sorted(registry.by_name().items()):
+        if ops != {name}:
+            rows[ops].append(name)
+    lines = ["| You write | It arrives as |", "|---|---|"]
+    return lines + [f"| {_quoted(names)} | {_quoted(sorted(ops, key=_sort_key))} |" for ops, names in rows.items()]
+
+
+def updated(page):
+    """The page with each table, which is found by its heading row, made anew."""
+    for lines in (_written(), _declared()):
+        page, found = re.subn(rf"{re.escape(lines[0])}\n(\|.*\n)*", "\n".join([*lines, ""]), page)
+        assert found == 1, f"the page has no table that starts with {lines[0]}"
+    return page
 
 
 if __name__ == "__main__":
-    print(table())
+    PAGE.write_text(updated(PAGE.read_text()))
