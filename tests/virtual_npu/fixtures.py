@@ -2,10 +2,11 @@
 
 import ctypes
 import functools
-import warnings
 
 import pytest
 import torch
+import torch_npu
+from virtual_npu.vendor import computing
 
 from npufuse.backends.ascend import device
 from npufuse.backends.ascend.simulator import host
@@ -79,24 +80,13 @@ def external_stream():
 
 
 @pytest.fixture
-def vendor_op():
-    """The vendor's ops compute nothing here, but for copies. This gives one a kernel that runs on the host."""
-    library = torch.library.Library("aten", "IMPL")
+def vendor():
+    """Without this, torch_npu's ops compute nothing but copies."""
+    with computing():
+        yield
 
-    def fetch(value):
-        if not isinstance(value, torch.Tensor) or value.is_cpu:
-            return value
-        whole = value.as_strided((value.untyped_storage().nbytes() // value.itemsize,), (1,), 0)
-        return whole.cpu().as_strided(value.shape, value.stride(), value.storage_offset())
 
-    def provide(op):
-        def kernel(*args, out=None, **kwargs):
-            functional = getattr(torch, op.overloadpacket.__name__)
-            result = functional(*map(fetch, args), **kwargs).contiguous()
-            return result.to(args[0].device) if out is None else out.copy_(result)
-
-        with warnings.catch_warnings(action="ignore"):
-            library.impl(op, kernel, "PrivateUse1")
-
-    yield provide
-    library._destroy()
+@pytest.fixture
+def cann_9_1(monkeypatch, cann, reopen):
+    monkeypatch.setattr(torch_npu.utils, "get_cann_version", lambda package: "9.1.0")
+    cann.set(compiler="has the light header")

@@ -8,7 +8,11 @@ import torch_npu
 
 from npufuse.backends.ascend.device import acl
 
-STRUCTURES = {acl.LoadOption: "aclrtBinaryLoadOption", acl.LoadOptions: "aclrtBinaryLoadOptions"}
+STRUCTURES = {
+    acl.LoadOption: "aclrtBinaryLoadOption",
+    acl.LoadOptions: "aclrtBinaryLoadOptions",
+    acl.Placeholder: "aclrtPlaceHolderInfo",
+}
 PRELUDE = """
 #include <cstddef>
 #include <tuple>

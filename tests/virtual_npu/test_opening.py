@@ -6,8 +6,10 @@ import sys
 
 import pytest
 import torch_npu
+from virtual_npu.samples import scale
 
-from npufuse.backends.ascend.device import acl, describe, open_device
+from npufuse.backends.ascend.device import describe, open_device
+from npufuse.backends.base import BuildError
 from npufuse.refusal import Refusal, Refused
 
 pytestmark = pytest.mark.usefixtures("reopen")
@@ -24,7 +26,7 @@ def the_one_warning(caplog):
 
 
 def test_a_sound_machine_is_described():
-    assert describe() == [
+    assert list(describe()) == [
         ("torch_npu", "2.13.0", ""),
         ("CANN", "8.5.0", ""),
         ("Ascend C compiler", "8.5.0", ""),
@@ -56,7 +58,6 @@ def test_newer_cann_opens(monkeypatch, version):
     [
         ({"CANN": "8.3.RC1", "COMPILER": "8.3.RC1"}, "8.3.RC1 is too old"),
         ({"CANN": "", "COMPILER": ""}, "no CANN version"),
-        ({"CANN": "8.5.0", "COMPILER": ""}, "no COMPILER version"),
     ],
 )
 def test_old_or_partial_cann_is_refused(monkeypatch, caplog, versions, cause):
@@ -64,10 +65,10 @@ def test_old_or_partial_cann_is_refused(monkeypatch, caplog, versions, cause):
     assert cause in the_one_warning(caplog)
 
 
-def test_a_missing_compiler_library_is_named(monkeypatch, caplog):
-    monkeypatch.setattr(acl, "COMPILER_LIBRARY", "libacl_rtc_absent.so")
-    monkeypatch.setattr(acl, "compiler", acl.compiler.__wrapped__)
-    assert "libacl_rtc_absent.so" in the_one_warning(caplog)
+def test_a_cann_without_its_compiler_opens_but_compiles_nothing(monkeypatch, empty_cache):
+    monkeypatch.setattr(torch_npu.utils, "get_cann_version", {"CANN": "8.5.0", "COMPILER": ""}.get)
+    with pytest.raises(BuildError, match="no COMPILER version"):
+        open_device(0).backend.build(scale())
 
 
 @pytest.mark.parametrize("function", ["aclrtGetSocName", "aclrtGetDeviceInfo"])

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 def fused(function, *tensors):
     operands = [tensor.npu() for tensor in tensors]
-    with npufuse.fusion() as report:
+    with npufuse.fusion(min_numel=0) as report:
         result = function(*operands)
     return result, report
 
@@ -71,8 +71,7 @@ def test_composites_with_a_kernel_of_their_own_still_fuse(function, mode):
     assert report.ops_eager == 0 < report.launches, report
 
 
-def test_matmul_stays_pending_between_kernels(vendor_op):
-    vendor_op(aten.mm.out)
+def test_matmul_stays_pending_between_kernels(vendor):
     x, weight = torch.randn(3, 8, 32), torch.randn(32, 16)
     result, report = fused(lambda x, weight: ((x * 2) @ weight).relu(), x, weight)
     assert_close(result.cpu(), ((x * 2) @ weight).relu())
@@ -84,23 +83,20 @@ def test_matmul_stays_pending_between_kernels(vendor_op):
     [lambda x, w, b: F.linear(x, w, b).relu(), lambda x, w, b: (x.mT @ x) * 2],
     ids=["linear", "batched"],
 )
-def test_a_product_and_its_epilogue_run_as_one_mixed_kernel(function):
+def test_a_product_and_its_epilogue_run_as_one_mixed_kernel(function, cann_9_1):
     tensors = [torch.randint(-4, 5, shape).half() for shape in ((2, 70, 48), (40, 48), (40,))]
     operands = [tensor.npu() for tensor in tensors]
-    with npufuse.fusion(cube=True) as report:
+    with npufuse.fusion(min_numel=0, cube=True) as report:
         result = function(*operands)
     assert torch.equal(result.cpu(), function(*tensors))
     assert (report.launches, report.gemms) == (1, 0)
 
 
-def test_a_miscompiled_mixed_kernel_is_set_aside(cann, empty_cache, vendor_op, caplog):
-    vendor_op(aten.mm.default)
-    vendor_op(aten.mm.out)
-    vendor_op(aten.abs.default)
+def test_a_miscompiled_mixed_kernel_is_set_aside(cann, cann_9_1, empty_cache, vendor, caplog):
     x = torch.randint(-4, 5, (32, 32)).half()
     there = x.npu()
     cann.set(miscompile=r"\bAbs\(", miscompile_as="Relu(")
-    with caplog.at_level("INFO", "npufuse"), npufuse.fusion(cube=True):
+    with caplog.at_level("INFO", "npufuse"), npufuse.fusion(min_numel=0, cube=True):
         result = torch.mm(there, there).abs()
     assert torch.equal(result.cpu(), (x @ x).abs())
     assert "_mixed failed its known-answer test" in caplog.text
@@ -117,7 +113,7 @@ def test_a_miscompiled_mixed_kernel_is_set_aside(cann, empty_cache, vendor_op, c
 )
 def test_the_vendors_op_runs_whole_after_its_input(name, function):
     x = torch.randn(32, 32).half().npu()
-    with torch.inference_mode(), npufuse.fusion() as report:
+    with torch.inference_mode(), npufuse.fusion(min_numel=0) as report:
         function(x * 2)
         assert report.launches == 1
     assert [op.removeprefix("aten.").removesuffix(".default") for op, _ in report.fallbacks] == [name]
@@ -126,7 +122,7 @@ def test_the_vendors_op_runs_whole_after_its_input(name, function):
 @pytest.mark.parametrize("function", [torch.bmm, torch.matmul, torch.mul])
 def test_an_nz_operand_is_left_to_torch_npu(function):
     x, weight = torch.randn(2, 32, 32).half().npu(), in_nz(2, 32, 32)
-    with npufuse.fusion() as report:
+    with npufuse.fusion(min_numel=0) as report:
         function(x, weight)
     assert [reason for _, reason in report.fallbacks] == [Refusal.PRIVATE_FORMAT]
 
@@ -158,6 +154,6 @@ LAYOUTS = {
 def test_results_have_the_strides_that_torch_npu_gives(name):
     """Most of the NPU's ops return contiguous results, where the CPU's follow their inputs."""
     x = torch.randn(6, 8, 16).npu().transpose(0, 1)
-    with npufuse.fusion() as report:
+    with npufuse.fusion(min_numel=0) as report:
         strides = LAYOUTS[name](x).stride()  # The result dies, so no kernel is built.
     assert strides == LAYOUTS[name](x).stride() and report.ops_eager == 0

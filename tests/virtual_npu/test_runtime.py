@@ -7,7 +7,8 @@ import torch
 import torch_npu
 from virtual_npu.samples import bound_scale, row_sum, scale
 
-from npufuse.backends.ascend.device import acl, open_device, runtime
+from npufuse.backends import cache
+from npufuse.backends.ascend.device import open_device, runtime
 from npufuse.backends.base import BuildError
 
 SIZE = 1001
@@ -30,7 +31,8 @@ def test_a_launch_stays_behind_a_copy_in_the_task_queue(cann, monkeypatch):
 
 
 def test_each_device_loads_its_own_copy_and_has_its_own_cores(cann, empty_cache):
-    compiles, loads = cann.calls("aclrtcCompileProg"), cann.calls("aclrtBinaryLoadFromData")
+    runtime._loaded.cache_clear()
+    loads = cann.calls("aclrtBinaryLoadFromData")
     for index, cores in enumerate((40, 48)):
         device, x = open_device(index), torch.randn(SIZE)
         run, there = bound_scale(device, SIZE), x.to(f"npu:{index}")
@@ -39,20 +41,8 @@ def test_each_device_loads_its_own_copy_and_has_its_own_cores(cann, empty_cache)
         assert torch.npu.current_device() == 0
         assert torch.equal(out.cpu(), x * 0.5 + x)
         assert device.backend.runtime.vector_cores == cores
-    assert cann.calls("aclrtcCompileProg") == compiles + 1
+    assert cache.usage().entries == 1
     assert cann.calls("aclrtBinaryLoadFromData") == loads + 2
-
-
-def test_the_disk_cache_is_keyed_by_options_and_version(cann, empty_cache, reopen, monkeypatch):
-    def compiles():
-        reopen()
-        return open_device(0).backend.build(scale()).compiled
-
-    assert [compiles(), compiles()] == [True, False]
-    monkeypatch.setattr(torch_npu.utils, "get_cann_version", lambda package: "9.0.0")
-    assert compiles()
-    monkeypatch.setattr(runtime, "OPTIONS", (*runtime.OPTIONS, "-O2"))
-    assert compiles()
 
 
 def test_a_kernel_is_loaded_once(cann):
@@ -69,6 +59,7 @@ def test_new_threads_build_at_once_for_a_device_that_is_not_current(empty_cache)
 
 
 def test_a_build_on_another_thread_leaves_a_graph_capture_alone(cann, reopen):
+    runtime._loaded.cache_clear()
     backend, graph = open_device(0).backend, torch.npu.NPUGraph()
     with torch.npu.graph(graph), ThreadPoolExecutor(1) as pool:
         assert pool.submit(backend.build, scale()).result()
@@ -85,35 +76,21 @@ def test_using_restores_the_stream_after_an_error():
     assert torch.npu.current_stream() == torch.npu.default_stream()
 
 
-@pytest.mark.parametrize(
-    "function",
-    sorted(
-        {*acl.RUNTIME_FUNCTIONS, *acl.COMPILER_FUNCTIONS, "aclrtMemcpy"}
-        - {"aclrtGetDeviceInfo", "aclrtcGetCompileLog", "aclrtcGetCompileLogSize"}
-        - {"aclrtSynchronizeStream"}  # torch_npu's copy would meet it first. A fault on a core tests ours.
-    ),
-)
-def test_an_error_in_any_call_of_a_build_is_a_build_error(cann, reopen, request, function):
-    if function in acl.COMPILER_FUNCTIONS:
-        request.getfixturevalue("empty_cache")
-    backend = open_device(0).backend
-    cann.set(failing=function)
-    with pytest.raises(BuildError, match=f"EE9999: injected into {function}"):
-        backend.build(scale())
-    assert torch.npu.current_stream() == torch.npu.default_stream()
-
-
-@pytest.mark.parametrize("failing", ["", "aclrtcGetCompileLogSize", "aclrtcGetCompileLog"])
-def test_a_compile_error_brings_the_log_or_says_why_not(cann, empty_cache, failing):
-    destroyed = cann.calls("aclrtcDestroyProg")
-    cann.set(miscompile='#include "kernel_operator.h"', miscompile_as='#include "absent.h"', failing=failing)
-    with pytest.raises(BuildError, match=f"injected into {failing}" if failing else r"(?s)176003.*absent\.h"):
-        open_device(0).backend.build(scale())
-    assert cann.calls("aclrtcDestroyProg") == destroyed + 1
-
-
 def test_a_failed_launch_raises_with_the_vendors_message(cann):
     run, x = bound_scale(open_device(0), SIZE), torch.randn(SIZE).npu()
     cann.set(failing="aclrtLaunchKernelWithHostArgs")
     with pytest.raises(RuntimeError, match=r"aclrtLaunchKernelWithHostArgs failed with code 507000: EE9999"):
         run(x, x, 1.0)
+
+
+@pytest.mark.parametrize(
+    "function", ["aclrtBinaryLoadFromData", "aclrtBinaryGetFunction", "aclmdlRICaptureThreadExchangeMode"]
+)
+def test_an_error_in_loading_is_a_build_error(cann, function):
+    backend = open_device(0).backend
+    backend.build(scale())
+    runtime._loaded.cache_clear()
+    cann.set(failing=function)
+    with pytest.raises(BuildError, match=f"could not be loaded.*EE9999: injected into {function}"):
+        backend.build(scale())
+    assert torch.npu.current_stream() == torch.npu.default_stream()

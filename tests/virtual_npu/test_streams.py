@@ -8,7 +8,6 @@ from torch.npu import synchronize as synchronize_imported_early
 from torch.testing import assert_close
 
 import npufuse
-from npufuse.refusal import Refusal
 
 
 def affine(x):
@@ -118,17 +117,3 @@ def test_backward_crosses_streams_on_its_own_thread(host, flush_late):
         assert_close(other.grad.cpu(), seed * host * 2)
     assert_close(seen, [seed * host])
     assert threads != [threading.current_thread()] and report.launches >= 4
-
-
-def test_a_graph_captures_torch_npus_ops_and_none_of_ours(cann, host):
-    x, static, copied = host.npu(), torch.zeros(1000).npu(), torch.zeros(1000).npu()
-    graph = torch.npu.NPUGraph()
-    with npufuse.fusion() as report:
-        before = affine(x)
-        with torch.npu.graph(graph):
-            assert report.launches == 1
-            copied.copy_(static)
-        assert {reason for _, reason in report.fallbacks} == {Refusal.GRAPH_CAPTURE} and report.launches == 1
-        torch.add(before * 2, 1, out=static)
-        graph.replay()
-    assert torch.equal(copied.cpu(), affine(affine(host)))

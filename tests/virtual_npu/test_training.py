@@ -60,22 +60,69 @@ def test_adamw(foreach):
     for actual in steps("npu"):
         with npufuse.fusion() as report:
             actual.step()
-        assert report.launches == len(shapes), report
+        assert 0 < report.launches <= len(shapes), report
     for ours, theirs in zip(actual.state.items(), expected.state.items(), strict=True):
         assert_close(ours, theirs, check_device=False)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_adamw_over_96_tensors_takes_few_launches(foreach):
+    shapes = [(8 + index % 5, 40) if index % 3 else (16 + index,) for index in range(96)]
+    host = [torch.nn.Parameter(torch.randn(shape)) for shape in shapes]
+    there = [torch.nn.Parameter(weight.detach().npu()) for weight in host]
+    expected, actual = (torch.optim.AdamW(weights, lr=0.1, foreach=foreach) for weights in (host, there))
+    for _ in range(2):
+        for weight, twin in zip(host, there, strict=True):
+            weight.grad = torch.randn_like(weight)
+            twin.grad = weight.grad.npu()
+        expected.step()
+        with npufuse.fusion() as report:
+            actual.step()
+        assert 0 < report.launches <= 4, report
+    assert_close(there, host, check_device=False)
+
+
+def test_an_int64_mask_and_a_count_of_it():
+    def masked_mean(loss, mask):
+        return (loss * mask).sum() / (mask > 0).sum(), mask.float(), mask * 2**33 - 1
+
+    loss, mask = torch.randn(7, 300), torch.randint(0, 2, (7, 300))
+    operands = loss.npu(), mask.npu()
+    with npufuse.fusion(min_numel=0) as report:
+        results = masked_mean(*operands)
+    assert_close(results, masked_mean(loss, mask), check_device=False)
+    assert report.ops_eager == 0, report
+
+
+def test_a_norm_and_a_residual_after_a_transpose():
+    def tokens(image, residual, weight):
+        return F.rms_norm(image.flatten(2).transpose(1, 2) + residual, (48,), weight, 1e-6)
+
+    on_both(tokens, torch.randn(2, 48, 5, 7), torch.randn(2, 35, 48), torch.randn(48))
+
+
+def test_cross_entropy_waits_for_nothing(cann):
+    logits, labels = torch.randn(9, 200), torch.tensor([3, 199, -100, 0, 5, 6, 7, 8, 9])
+    on_device = {"cpu": labels, "npu": labels.npu()}
+    on_both(lambda x: F.cross_entropy(x, on_device[x.device.type]), logits)
+    there, waits = logits.npu(), cann.calls("aclrtSynchronizeStream")
+    with npufuse.fusion():
+        loss = F.cross_entropy(there, on_device["npu"])
+    assert cann.calls("aclrtSynchronizeStream") == waits
+    assert_close(loss.cpu(), F.cross_entropy(logits, labels))
 
 
 def test_a_split_reduction_uses_a_workspace_on_the_device():
     x = torch.randint(-8, 9, (1 << 20,)).float()
     there = x.npu()
-    with npufuse.fusion() as report:
+    with npufuse.fusion(min_numel=0) as report:
         total = there.sum().item()
     assert (total, report.launches) == (x.sum().item(), 2)
 
 
 def test_freed_memory_is_not_reused_before_its_reader_has_been_launched():
     host = [torch.randn(1000) for _ in range(8)]
-    with npufuse.fusion() as report:
+    with npufuse.fusion(min_numel=0) as report:
         results = [tensor.npu() * 2 + 1 for tensor in host]  # Each input and each product dies at once.
         scribbles = [torch.randn(1000).npu() for _ in range(16)]
     scribbles += [torch.randn(1000).npu() for _ in range(16)]  # These get the inputs' blocks, after the launches.
@@ -83,14 +130,13 @@ def test_freed_memory_is_not_reused_before_its_reader_has_been_launched():
     assert report.ops_fused == 16 and report.launches > 0
 
 
-def test_a_kernel_that_fails_its_test_is_set_aside(cann, empty_cache, vendor_op, caplog, monkeypatch):
+def test_a_kernel_that_fails_its_test_is_set_aside(cann, empty_cache, vendor, caplog, monkeypatch):
     monkeypatch.setattr(builds, "_warned", set())
     x, y = torch.randn(2, 123)
-    vendor_op(torch.ops.aten.maximum.default)
     cann.set(miscompile=r"\bMax\(", miscompile_as="Min(")
     operands = x.npu(), y.npu()
     for _ in range(2):
-        with npufuse.fusion() as report:
+        with npufuse.fusion(min_numel=0) as report:
             result = torch.maximum(*operands)
         assert torch.equal(result.cpu(), torch.maximum(x, y))
         assert (report.launches, report.ops_eager) == (0, 1)
@@ -98,11 +144,10 @@ def test_a_kernel_that_fails_its_test_is_set_aside(cann, empty_cache, vendor_op,
     assert "failed its known-answer test on npu:0" in warning
 
 
-def test_another_chip_runs_its_own_ops(cann, reopen, vendor_op):
+def test_another_chip_runs_its_own_ops(cann, reopen, vendor):
     x = torch.randn(321)
-    vendor_op(torch.ops.aten.exp.default)
     cann.set(chip="Ascend310P3")
-    with npufuse.fusion() as report:
+    with npufuse.fusion(min_numel=0) as report:
         result = x.npu().exp()
     assert torch.equal(result.cpu(), x.exp())
     assert report.launches == 0 and report.fallbacks["aten.exp.default", Refusal.CHIP] == 1
@@ -111,12 +156,12 @@ def test_another_chip_runs_its_own_ops(cann, reopen, vendor_op):
 def test_a_failed_launch_raises_and_the_next_block_works(cann):
     x = torch.randn(1000)
     there = x.npu()
-    with npufuse.fusion():
+    with npufuse.fusion(min_numel=0):
         result = there * 2 + 1
     cann.set(failing="aclrtLaunchKernelWithHostArgs")
-    with pytest.raises(RuntimeError, match="EE9999"), npufuse.fusion():
+    with pytest.raises(RuntimeError, match="EE9999"), npufuse.fusion(min_numel=0):
         result = there * 3 + 1
     cann.reset()
-    with npufuse.fusion():
+    with npufuse.fusion(min_numel=0):
         result = there * 4 + 1
     assert torch.equal(result.cpu(), x * 4 + 1)

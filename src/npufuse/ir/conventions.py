@@ -20,7 +20,6 @@ class Conventions:
     """The defaults are those of PyTorch's CPU kernels."""
 
     rule_for: Callable[[Any], Rule] = lambda op: Rule()  # It takes the overload that was declared.
-    contiguous_results: bool = False
     wide_statistics: bool = False  # Layer and batch norm's statistics and weight gradients are always float32.
     saves_variance: bool = False  # Batch norm hands its backward the biased variance, not the inverse deviation.
     empty_unused_statistics: bool = True  # In evaluation, batch norm saves empty tensors rather than full-sized ones.

@@ -33,7 +33,6 @@ def pointwise(
     constants: Collection[float] = (),
     strides: Callable[..., Shape | None] | None = None,
     wraps_numbers: bool = True,
-    keeps_layout: bool = False,
 ) -> Callable[[Function], Function]:
     """Declares the decorated formula for `ops`.
 
@@ -47,7 +46,6 @@ def pointwise(
     constants: values of a number that reach the formula as Python numbers.
     strides: gives the result's strides from the operands, if eager's kernel does not follow the usual rule.
     wraps_numbers: eager turns a number among the operands into a 0-dim tensor, which has a say in the strides.
-    keeps_layout: the result follows its operands' layout even on a device where results are contiguous as a rule.
     """
 
     def register(formula: Function) -> Function:
@@ -74,8 +72,6 @@ def pointwise(
             layouts = [(mask.shape, mask.strides) for mask in masks] + [_layout(arg, dtype) for arg in inputs]
             shape = broadcast(*[shape for shape, _ in layouts])
             result_strides = strides(*inputs) if strides else pointwise_strides(shape, tuple(layouts))
-            if trace.conventions.contiguous_results and not keeps_layout:
-                result_strides = None
             dtype = BOOL if value.dtype is BOOL else dtype
             stored = trace.target.dtype if trace.target is not None and can_cast(dtype, trace.target.dtype) else dtype
             return trace.result(value.to(dtype).expand(shape), stored, result_strides)

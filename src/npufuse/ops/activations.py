@@ -75,7 +75,7 @@ def _gelu_logit(x: Value) -> Value:
     return x * f.fma(x * x, _GELU_SCALE * _GELU_CUBIC, _GELU_SCALE)
 
 
-@pointwise(aten.gelu.default, keeps_layout=True)
+@pointwise(aten.gelu.default)
 def gelu(x: Value, *, approximate: str) -> Value:
     return x / (1 + f.exp(-_gelu_logit(x))) if approximate == "tanh" else x * _normal_cdf(x)
 
@@ -97,7 +97,7 @@ def softplus(x: Value, beta: ValueLike, limit: ValueLike) -> Value:
     return f.where(scaled > limit, x, f.log1p(f.exp(scaled)) / beta)
 
 
-@pointwise(aten.softplus_backward.default, operands=BINARY, keeps_layout=True)
+@pointwise(aten.softplus_backward.default, operands=BINARY)
 def softplus_backward(grad: Value, x: Value, beta: ValueLike, limit: ValueLike) -> Value:
     scaled = x * beta
     grown = f.exp(scaled)

@@ -31,18 +31,23 @@ std::string take(const std::string& path) {
   return content.str();
 }
 
-bool compile(Program& program) {
+bool compile(Program& program, const std::string& options) {
   Dl_info self;
   dladdr(&compiling, &self);
   std::string folder = std::string(self.dli_fname, strrchr(self.dli_fname, '/'));
   std::string script = folder + "/compile", stem = folder + "/kernel" + std::to_string(getpid());
   std::string source = program.source;
+  if (setting("compiler") == "crashes") abort();
+  if (setting("compiler") == "hangs") pause();
+  if (setting("compiler") == "has the light header")
+    source = std::regex_replace(source, std::regex("kernel_basic_intf"), "kernel_operator");
   if (std::string pattern = setting("miscompile"); !pattern.empty())
     source = std::regex_replace(source, std::regex(pattern), setting("miscompile_as"));
   std::smatch kernel;
   std::regex_search(source, kernel, std::regex(R"(__global__[^;{]*? void (\w+)\()"));
   std::ofstream(stem + ".cpp") << source << "\nNPUFUSE_SIM_ENTRY(" << kernel[1] << ")\n"
                                << "char exported_" << kernel[1] << ";\n"  // The simulator hides the kernel itself.
+                               << "char builtWith[] = \"" << options << "\";\n"
                                << "bool isMixed = " << (kernel.str().find("__mix__") != std::string::npos) << ";\n";
   char* arguments[] = {script.data(), stem.data(), nullptr};
   pid_t child;
@@ -67,8 +72,10 @@ aclError aclrtcCreateProg(Program** program, const char* source, const char*, in
 aclError aclrtcCompileProg(Program* program, int count, const char** options) {
   TRY(enter(__func__));
   if (count < 1 || strcmp(options[0], "--npu-arch=dav-2201")) return INVALID_OPTION;
+  std::string words;
+  for (int index = 0; index < count; ++index) words += std::string(options[index]) + " ";
   // The vendor does not promise that the compiler is thread safe.
-  aclError result = compiling++ ? FAILURE : compile(*program) ? ACL_SUCCESS : COMPILATION;
+  aclError result = compiling++ ? FAILURE : compile(*program, words) ? ACL_SUCCESS : COMPILATION;
   --compiling;
   return result;
 }

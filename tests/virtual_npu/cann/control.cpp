@@ -1,4 +1,9 @@
 // Devices, error reporting, and the two functions through which tests steer and watch the virtual NPU.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdio>
 #include <cstring>
 
 #include "acl/acl_op_compiler.h"
@@ -10,14 +15,31 @@ namespace npu {
 std::recursive_mutex& mutex = *new std::recursive_mutex;
 thread_local int currentDevice = -1;
 
-static auto& settings = *new std::map<std::string, std::string>;
 static auto& calls = *new std::map<std::string, int>;
 static thread_local std::string recentError;
 static bool active[DEVICES];
 
+// The settings lie in the file that VIRTUAL_NPU_SETTINGS names, so that they also reach the processes that a test starts.
+struct Setting {
+  char name[32], value[224];
+};
+
+static Setting& find(const std::string& name) {
+  static Setting* settings = [] {
+    constexpr size_t bytes = 32 * sizeof(Setting);
+    const char* path = getenv("VIRTUAL_NPU_SETTINGS");
+    int file = path ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600) : memfd_create("settings", MFD_CLOEXEC);
+    if (ftruncate(file, bytes)) abort();
+    return static_cast<Setting*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+  }();
+  Setting* entry = settings;
+  while (*entry->name && name != entry->name) ++entry;
+  return *entry;
+}
+
 std::string setting(const std::string& name, const std::string& otherwise) {
   std::lock_guard held(mutex);
-  return settings[name].empty() ? otherwise : settings[name];
+  return *find(name).value ? find(name).value : otherwise;
 }
 
 aclError fail(aclError code, const std::string& message) {
@@ -38,7 +60,9 @@ using namespace npu;
 
 extern "C" void virtualSet(const char* name, const char* value) {
   std::lock_guard held(mutex);
-  settings[name] = value;
+  Setting& entry = find(name);
+  snprintf(entry.name, sizeof entry.name, "%s", name);
+  snprintf(entry.value, sizeof entry.value, "%s", value);
 }
 
 extern "C" int virtualCalls(const char* function) {

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstring>
 #include <vector>
 
 #include "launch.h"
@@ -19,15 +20,22 @@ struct Binary {
   std::string image;
 };
 
-void run(const Binary& binary, uint32_t blocks, const std::string& arguments, Stream& stream) {
+void run(const Binary& binary, uint32_t blocks, std::string arguments, aclrtPlaceHolderInfo table, Stream& stream) {
   std::vector<NpufuseRange> memory;
+  std::vector<uint64_t> words((arguments.size() - table.dataOffset) / 8);
+  if (!words.empty()) {
+    auto address = reinterpret_cast<uintptr_t>(memcpy(words.data(), &arguments[table.dataOffset], 8 * words.size()));
+    memcpy(&arguments[table.addrOffset], &address, sizeof address);
+    arguments.resize(table.dataOffset);
+    memory.push_back({address, 8 * words.size()});
+  }
   for (auto& [address, allocation] : allocations)
     if (allocation.device == stream.device) memory.push_back({address, allocation.bytes});
   auto launch = reinterpret_cast<decltype(&npufuse_sim_launch)>(dlsym(binary.library, "npufuse_sim_launch"));
   char message[1024];
   if (launch(blocks, arguments.data(), arguments.size(), memory.data(), memory.size(), memory.data(), memory.size(),
              nullptr, nullptr, message, sizeof message))
-    stream.fault = message;
+    faults[stream.device] = message;
 }
 
 }  // namespace
@@ -59,8 +67,8 @@ aclError aclrtBinaryGetFunction(const aclrtBinHandle handle, const char* name, a
 }
 
 aclError aclrtLaunchKernelWithHostArgs(aclrtFuncHandle function, uint32_t blocks, aclrtStream handle,
-                                       aclrtLaunchKernelCfg*, void* arguments, size_t bytes, aclrtPlaceHolderInfo*,
-                                       size_t) {
+                                       aclrtLaunchKernelCfg*, void* arguments, size_t bytes, aclrtPlaceHolderInfo* placeholders,
+                                       size_t count) {
   ENTER();
   auto* binary = static_cast<Binary*>(function);
   auto* stream = static_cast<Stream*>(handle);
@@ -70,6 +78,9 @@ aclError aclrtLaunchKernelWithHostArgs(aclrtFuncHandle function, uint32_t blocks
   if (binary->image.compare(0, std::string::npos, binary->callersImage, binary->image.size()))
     return fail(ACL_ERROR_INVALID_PARAM, "the binary's buffer was freed");
   std::string copy(static_cast<char*>(arguments), bytes);
-  stream->submit([=] { run(*binary, blocks, copy, *stream); });
+  aclrtPlaceHolderInfo table = count ? *placeholders : aclrtPlaceHolderInfo{0, uint32_t(bytes)};
+  if (count > 1 || table.dataOffset > bytes || table.addrOffset + 8 > table.dataOffset)
+    return fail(ACL_ERROR_INVALID_PARAM, "the placeholder is out of range");
+  if (setting("idle").empty()) stream->submit([=] { run(*binary, blocks, copy, table, *stream); });
   return ACL_SUCCESS;
 }

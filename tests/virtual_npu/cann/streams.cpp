@@ -11,6 +11,7 @@ namespace {
 struct Event {
   Stream* stream = nullptr;
   uint64_t position = 0;
+  Graph* graph = nullptr;  // The one that was being captured when it was recorded.
 
   void complete() const {
     if (stream) stream->runUntil(position);
@@ -22,8 +23,13 @@ thread_local aclmdlRICaptureMode captureMode = ACL_MODEL_RI_CAPTURE_MODE_GLOBAL;
 
 }  // namespace
 
+std::map<int, std::string>& npu::faults = *new std::map<int, std::string>;
+
 void Stream::submit(Task task) {
-  if (graph) return graph->push_back(std::move(task));
+  if (graph) {
+    graph->open.insert(this);
+    return graph->tasks.push_back(std::move(task));
+  }
   tasks.push_back(std::move(task));
   ++submitted;
 }
@@ -33,7 +39,7 @@ void Stream::runUntil(uint64_t position) {
     Task task = std::move(tasks.front());
     tasks.pop_front();
     ++finished;
-    task();
+    if (!faults.count(device)) task();
   }
 }
 
@@ -58,8 +64,7 @@ aclError aclrtSynchronizeStream(aclrtStream handle) {
   auto* stream = static_cast<Stream*>(handle);
   if (stream->graph) return fail(ACL_ERROR_RT_STREAM_CAPTURED, "this stream is being captured");
   stream->runUntil(stream->submitted);
-  if (stream->fault.empty()) return ACL_SUCCESS;
-  return fail(ACL_ERROR_RT_VECTOR_CORE_EXCEPTION, std::exchange(stream->fault, ""));
+  return faults.count(stream->device) ? fail(ACL_ERROR_RT_VECTOR_CORE_EXCEPTION, faults[stream->device]) : ACL_SUCCESS;
 }
 
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t) { return aclrtSynchronizeStream(stream); }
@@ -88,13 +93,19 @@ aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t flag) { return a
 aclError aclrtRecordEvent(aclrtEvent event, aclrtStream handle) {
   ENTER();
   auto* stream = static_cast<Stream*>(handle);
-  *static_cast<Event*>(event) = {stream, stream->submitted};
+  *static_cast<Event*>(event) = {stream, stream->submitted, stream->graph};
+  if (stream->graph) stream->graph->open.erase(stream);
   return ACL_SUCCESS;
 }
 
-aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
+// Waiting for an event of a graph makes the stream a branch of that graph.
+aclError aclrtStreamWaitEvent(aclrtStream handle, aclrtEvent event) {
   ENTER();
-  static_cast<Stream*>(stream)->submit([recorded = *static_cast<Event*>(event)] { recorded.complete(); });
+  auto* stream = static_cast<Stream*>(handle);
+  Event recorded = *static_cast<Event*>(event);
+  if (stream->graph && !recorded.graph) return fail(ACL_ERROR_RT_CAPTURE_DEPENDENCY, "the event is outside the graph");
+  if (recorded.graph) stream->graph = recorded.graph;
+  stream->submit([recorded] { recorded.complete(); });
   return ACL_SUCCESS;
 }
 
@@ -117,22 +128,26 @@ aclError aclmdlRICaptureThreadExchangeMode(aclmdlRICaptureMode* mode) {
 
 aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode) {
   ENTER();
-  static_cast<Stream*>(stream)->graph = new std::deque<Task>;
+  static_cast<Stream*>(stream)->graph = new Graph;
   return ACL_SUCCESS;
 }
 
 aclError aclmdlRICaptureGetInfo(aclrtStream stream, aclmdlRICaptureStatus* status, aclmdlRI* graph) {
   std::lock_guard held(mutex);
-  auto* tasks = static_cast<Stream*>(stream)->graph;
-  *status = tasks ? ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE : ACL_MODEL_RI_CAPTURE_STATUS_NONE;
-  if (graph) *graph = tasks;
+  Graph* captured = static_cast<Stream*>(stream)->graph;
+  *status = captured ? ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE : ACL_MODEL_RI_CAPTURE_STATUS_NONE;
+  if (graph) *graph = captured;
   return ACL_SUCCESS;
 }
 
-aclError aclmdlRICaptureEnd(aclrtStream stream, aclmdlRI* graph) {
+aclError aclmdlRICaptureEnd(aclrtStream handle, aclmdlRI* result) {
   ENTER();
-  *graph = std::exchange(static_cast<Stream*>(stream)->graph, nullptr);
-  return ACL_SUCCESS;
+  Graph* graph = static_cast<Stream*>(handle)->graph;
+  *result = graph;
+  for (Stream* stream : streams)
+    if (stream->graph == graph) stream->graph = nullptr;
+  graph->open.erase(static_cast<Stream*>(handle));
+  return graph->open.empty() ? ACL_SUCCESS : fail(ACL_ERROR_RT_STREAM_UNJOINED, "a branch has not been joined");
 }
 
 aclError aclmdlRIGetId(aclmdlRI graph, uint32_t* id) {
@@ -142,6 +157,6 @@ aclError aclmdlRIGetId(aclmdlRI graph, uint32_t* id) {
 
 aclError aclmdlRIExecuteAsync(aclmdlRI graph, aclrtStream stream) {
   ENTER();
-  for (const Task& task : *static_cast<std::deque<Task>*>(graph)) static_cast<Stream*>(stream)->submit(task);
+  for (const Task& task : static_cast<Graph*>(graph)->tasks) static_cast<Stream*>(stream)->submit(task);
   return ACL_SUCCESS;
 }

@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 
 #include "acl/acl.h"
@@ -17,12 +18,18 @@ constexpr int DEVICES = 2;
 
 using Task = std::function<void()>;
 
+struct Stream;
+
+struct Graph {
+  std::deque<Task> tasks;
+  std::set<Stream*> open;  // The streams with tasks after their last event.
+};
+
 struct Stream {
   int device;
   std::deque<Task> tasks;
   uint64_t submitted = 0, finished = 0;
-  std::deque<Task>* graph = nullptr;  // Takes the tasks while the stream is being captured.
-  std::string fault;                  // A kernel broke a rule; the next wait reports it.
+  Graph* graph = nullptr;  // Takes the tasks while the stream is being captured.
 
   void submit(Task task);
   void runUntil(uint64_t position);
@@ -36,6 +43,8 @@ struct Allocation {
 extern std::recursive_mutex& mutex;
 extern std::map<uintptr_t, Allocation>& allocations;
 extern thread_local int currentDevice;
+// The rule that a kernel broke. As on a device, that stops every stream of this process there, for good.
+extern std::map<int, std::string>& faults;
 
 // What a test has set with `virtualSet`, or `otherwise`.
 std::string setting(const std::string& name, const std::string& otherwise = "");

@@ -35,6 +35,7 @@ LIMITS = Limits(
     iota=frozenset({I32, I64}),
     max_iota=2**31 - 1,  # There is no 64-bit arithmetic.
     transposes=True,
+    max_jobs=1024,
     max_matrix_side=65280,
     max_column_sums=4,  # Each keeps a tile on chip.
     holds_row=_holds_row,

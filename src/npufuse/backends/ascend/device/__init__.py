@@ -4,6 +4,7 @@ import functools
 import logging
 import threading
 
+from npufuse import forks
 from npufuse.backends.ascend.device import acl
 from npufuse.backends.ascend.device.installation import describe
 from npufuse.backends.base import Device
@@ -15,7 +16,7 @@ logger = logging.getLogger("npufuse")
 
 LENDING_OPS = frozenset({"npu_change_data_ptr"})
 
-_opening = threading.Lock()
+_opening = forks.unlocked_in_child(threading.Lock())
 
 
 def open_device(index: int) -> Device:
@@ -36,13 +37,14 @@ def flush_points() -> list[tuple[object, str]]:
 
 @functools.cache
 def _open(index: int) -> Device | None:
-    findings = describe()
-    cause = next((f"{name}: {advice}" for name, found, advice in findings if found is None), None)
+    installation = describe()
+    needed = installation.torch_npu, installation.cann, installation.chip
+    cause = next((f"{name}: {advice}" for name, found, advice in needed if found is None), None)
     if cause is None:
         from npufuse.backends.ascend.device.npu import Npu
 
         try:
-            return Npu(index, versions=repr([finding.found for finding in findings]))
+            return Npu(index, installation)
         except acl.AclError as error:
             cause = str(error)
     logger.warning("npufuse leaves every op on npu:%d to torch_npu. %s", index, cause)

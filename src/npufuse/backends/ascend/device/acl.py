@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
@@ -26,6 +25,12 @@ class LoadOptions(ctypes.Structure):
     _fields_ = (("options", POINTER(LoadOption)), ("numOpt", c_size_t))
 
 
+class Placeholder(ctypes.Structure):
+    """Asks the runtime to write, at one offset of the arguments, the device address of their bytes from another on."""
+
+    _fields_ = (("addrOffset", c_uint32), ("dataOffset", c_uint32))
+
+
 # The parameters of each function. All of these return an error code.
 RUNTIME_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "aclrtGetDeviceInfo": (c_uint32, c_int, POINTER(c_int64)),
@@ -45,8 +50,6 @@ COMPILER_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "aclrtcGetCompileLog": (c_void_p, c_char_p),
     "aclrtcDestroyProg": (POINTER(c_void_p),),
 }
-
-_compiling = threading.Lock()  # The vendor does not say that the compiler is thread safe.
 
 
 class AclError(RuntimeError):
@@ -79,20 +82,19 @@ def vector_cores(device: int) -> int:
 
 
 def compile_source(source: str, options: Sequence[str]) -> bytes:
-    """The device binary for Ascend C `source`."""
+    """The device binary for Ascend C `source`. The vendor does not say that this is thread safe."""
     library, program = compiler(), c_void_p()
     text, words = source.encode(), (c_char_p * len(options))(*(option.encode() for option in options))
-    with _compiling:
-        library.aclrtcCreateProg(byref(program), text, b"kernel.asc", 0, None, None)
+    library.aclrtcCreateProg(byref(program), text, b"kernel.asc", 0, None, None)
+    try:
         try:
-            try:
-                library.aclrtcCompileProg(program, len(words), words)
-            except AclError as error:
-                log = _read(program, library.aclrtcGetCompileLogSize, library.aclrtcGetCompileLog)
-                raise AclError("\n".join((str(error), log.decode(errors="replace"))).rstrip("\0\n")) from None
-            return _read(program, library.aclrtcGetBinDataSize, library.aclrtcGetBinData)
-        finally:
-            library.aclrtcDestroyProg(byref(program))
+            library.aclrtcCompileProg(program, len(words), words)
+        except AclError as error:
+            log = _read(program, library.aclrtcGetCompileLogSize, library.aclrtcGetCompileLog)
+            raise AclError("\n".join((str(error), log.decode(errors="replace"))).rstrip("\0\n")) from None
+        return _read(program, library.aclrtcGetBinDataSize, library.aclrtcGetBinData)
+    finally:
+        library.aclrtcDestroyProg(byref(program))
 
 
 class Function:
@@ -109,8 +111,14 @@ class Function:
         runtime().aclrtBinaryLoadFromData(self._image, len(image), byref(options), byref(binary))
         runtime().aclrtBinaryGetFunction(binary, name.encode(), byref(self._handle))
 
-    def launch(self, blocks: int, stream: int, arguments: bytes) -> None:
-        runtime().aclrtLaunchKernelWithHostArgs(self._handle, blocks, stream, None, arguments, len(arguments), None, 0)
+    def launch(self, blocks: int, stream: int, arguments: bytes, table: bytes) -> None:
+        """A table travels behind the arguments, and its address on the device replaces the last of them."""
+        whole, placeholder = arguments + table, None
+        if table:  # The runtime may write that address into the caller's buffer.
+            whole = ctypes.create_string_buffer(whole, len(whole))  # type: ignore[assignment]
+            placeholder = byref(Placeholder(len(arguments) - 8, len(arguments)))
+        launch = runtime().aclrtLaunchKernelWithHostArgs
+        launch(self._handle, blocks, stream, None, whole, len(whole), placeholder, bool(table))
 
 
 def wait_for(stream: int) -> None:

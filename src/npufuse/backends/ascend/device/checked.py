@@ -1,57 +1,95 @@
-"""Backends that hand out only kernels that have given the host's answers on their device."""
+"""Backends that hand out only kernels that have given the host's answers on a device."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import json
+from base64 import b64decode, b64encode
+from functools import cache
+from pathlib import Path
+from typing import Any, cast
 
-import torch
 from torch_npu import npu
 
-from npufuse.backends.ascend.backend import AscendBackend, AscendProgram, Runtime
+from npufuse.backends import cache as disk
+from npufuse.backends.ascend.backend import AscendBackend, AscendProgram
 from npufuse.backends.ascend.cube.backend import CubeBackend
 from npufuse.backends.ascend.cube.program import MixedKernel, MixedProgram
-from npufuse.backends.ascend.device import acl, known_answer
-from npufuse.backends.ascend.device.torch_npu_private import drained_stream, key_of, selected
+from npufuse.backends.ascend.device import acl
+from npufuse.backends.ascend.device.examiner import Examiner, Verdict
+from npufuse.backends.ascend.device.installation import LIGHT_HEADER_CANN, Finding, release
+from npufuse.backends.ascend.device.runtime import DeviceRuntime
+from npufuse.backends.ascend.device.torch_npu_private import key_of, selected
 from npufuse.backends.base import BuildError
 from npufuse.ir.kernel import Kernel
 
-K = TypeVar("K", Kernel, MixedKernel)
-P = TypeVar("P")
+OPTIONS = ("--npu-arch=dav-2201", "-O3")  # aclrtc adds no -O of its own.
+
+_HEADER = '#include "kernel_operator.h"'
+_LIGHT_HEADER = '#include "kernel_basic_intf.h"'  # Without the high-level library, which is most of the parsing.
+
+_examiner = cache(Examiner)
 
 
-class Examiner:
-    """Builds and tests kernels on the calling thread, apart from the user's work."""
+class Builder:
+    """Finds a kernel's binaries and its verdict in the cache, or has them made, and loads those that passed."""
 
-    def __init__(self, index: int) -> None:
-        self._bench = known_answer.Bench(torch.device("npu", index), lambda: acl.wait_for(drained_stream(index)))
-        # A test must neither wait for the user's work nor join a graph that is being captured. Streams come from a
-        # shared pool, and few programs draw on the one of high priority.
-        self._stream = key_of(npu.Stream(index, priority=-1))
+    def __init__(self, device: int, cann: str, compiler: Finding) -> None:
+        self.device, self._compiler, self._examiner = device, compiler, _examiner(device)
+        self._fingerprint = repr((OPTIONS, cann))
+        self._header = _LIGHT_HEADER if release(cann) >= LIGHT_HEADER_CANN else _HEADER
+        self._stream = key_of(npu.default_stream(device))
 
-    def admit(self, kernel: K, build: Callable[[K], P], check: Callable[[K, P, known_answer.Bench], None]) -> P:
+    def build(self, kernel: Kernel | MixedKernel) -> Any:
         try:
+            runtime = DeviceRuntime(self.device)
+            program = runtime.program(kernel)
+            sources = [binary.source.replace(_HEADER, self._header) for binary in runtime.binaries]
+            verdict, compiled = disk.fetch(
+                "\n".join(sources),
+                self._fingerprint,
+                ".json",
+                lambda path: _write(self._examine(kernel, sources), path),
+                _read,
+                self._compiler.found or "",
+            )
+            if verdict.fault:
+                raise BuildError(f"{verdict.fault}. The kernel cache keeps this verdict until it is cleared.")
             with selected(self._stream), acl.outside_graph_capture():
-                program = build(kernel)
-                check(kernel, program, self._bench)
-                return program
+                runtime.load(verdict.images, compiled)
+            return program
         except BuildError:
             raise
         except RuntimeError as error:  # From ACL or from torch_npu.
-            raise BuildError(f"{kernel.name} could not be tested on {self._bench.device}: {error}") from error
+            raise BuildError(f"{kernel.name} could not be loaded on npu:{self.device}: {error}") from error
+
+    def _examine(self, kernel: Kernel | MixedKernel, sources: list[str]) -> Verdict:
+        if not self._compiler.found:
+            raise BuildError(f"{kernel.name} is not in the cache, and there is no compiler: {self._compiler.advice}")
+        return self._examiner.examine(kernel, sources, OPTIONS)
+
+
+def _write(verdict: Verdict, path: Path) -> None:
+    path.write_text(
+        json.dumps({"fault": verdict.fault, "images": [b64encode(each).decode() for each in verdict.images]})
+    )
+
+
+def _read(path: Path) -> Verdict:
+    entry = json.loads(path.read_text())
+    return Verdict(list(map(b64decode, entry["images"])), entry["fault"])
 
 
 class CheckedBackend(AscendBackend):
-    def __init__(self, runtime: Runtime, examiner: Examiner) -> None:
-        super().__init__(runtime)
-        self._examiner = examiner
+    def __init__(self, builder: Builder) -> None:
+        super().__init__(DeviceRuntime(builder.device))
+        self._builder = builder
 
     def build(self, kernel: Kernel) -> AscendProgram:
-        return self._examiner.admit(kernel, super().build, known_answer.check)
+        return cast(AscendProgram, self._builder.build(kernel))
 
 
 class CheckedCube(CubeBackend):
-    def __init__(self, runtime: Runtime, examiner: Examiner) -> None:
-        super().__init__(runtime)
-        self._examiner = examiner
+    def __init__(self, builder: Builder) -> None:
+        super().__init__(DeviceRuntime(builder.device))
+        self._builder = builder
 
     def build(self, kernel: MixedKernel) -> MixedProgram:
-        return self._examiner.admit(kernel, super().build, known_answer.check_mixed)
+        return cast(MixedProgram, self._builder.build(kernel))

@@ -14,12 +14,20 @@ from npufuse.torch_private import OpOverload, has_kernel, name_of
 Translation = Callable[[Arguments], Arguments | None]
 
 
+def _left(given: Arguments) -> None:
+    return None
+
+
 def _left_if(condition: Callable[[Arguments], object]) -> Translation:
     return lambda given: None if condition(given) else given
 
 
 def _tensors_differ(given: Arguments) -> bool:
     return len({(arg.dtype, arg.shape) for arg in given.values() if isinstance(arg, Array)}) > 1
+
+
+def _parameters_are_wider(given: Arguments) -> bool:
+    return any(given[name] is not None and given[name].dtype is not given["input"].dtype for name in ("weight", "bias"))
 
 
 @cache
@@ -51,15 +59,18 @@ _TABLE: list[tuple[str, Translation]] = [
     ("ceil floor round trunc", _left_if(lambda given: not given["self"].dtype.is_float)),  # Some forms are a clone.
     ("ge", _left_if(lambda given: not isinstance(given["self"], Array))),  # After a host tensor it compares strictly.
     # A quotient that rounds up to a whole number can move these by a whole step, and the vendor's rule is unpublished.
-    ("floor_divide fmod remainder", _left_if(lambda given: True)),
+    ("floor_divide fmod remainder", _left),
     ("div.Tensor_mode div.Scalar_mode", _left_if(lambda given: given["rounding_mode"])),
     # The results are all float16 or all float32.
     (
         "batch_norm_gather_stats_with_counts batch_norm_backward_reduce",
         _left_if(lambda given: given["mean"].dtype is not F32),
     ),
+    ("native_group_norm", _left_if(_parameters_are_wider)),  # Its statistics keep the input's dtype.
+    ("_prelu_kernel_backward", _left),  # It sums the weight's gradient itself.
+    ("argmax argmin", _left_if(lambda given: given["dim"] is None and given["keepdim"])),  # The axes are not kept.
     # It runs on the host, so it saves the CPU's statistics.
-    ("_native_batch_norm_legit.no_stats", _left_if(lambda given: True)),
+    ("_native_batch_norm_legit.no_stats", _left),
 ]
 _TRANSLATIONS = {name: translate for names, translate in _TABLE for name in names.split()}
 
@@ -77,7 +88,6 @@ def _rule_for(op: OpOverload) -> Rule:
 
 TORCH_NPU = Conventions(
     _rule_for,
-    contiguous_results=True,
     wide_statistics=True,
     saves_variance=True,
     empty_unused_statistics=False,

@@ -8,6 +8,9 @@ from typing import NamedTuple
 from npufuse.backends.ascend.device import acl
 
 OLDEST_CANN = (8, 5)
+LIGHT_HEADER_CANN = (9, 0)
+CUBE_CANN = (9, 1)  # Before it, a kernel for both kinds of core may expect a hidden argument.
+
 _ATLAS_A2_OR_A3 = re.compile(r"Ascend910(B\d|_93\d\d).*")  # A bare "Ascend910B" is a first-generation chip.
 _INSTALL_CANN = "install the CANN toolkit, 8.5 or newer, and source its set_env.sh"
 
@@ -18,14 +21,25 @@ class Finding(NamedTuple):
     advice: str  # What is wrong and how to mend it, or empty.
 
 
-def describe() -> list[Finding]:
+class Installation(NamedTuple):
+    torch_npu: Finding
+    cann: Finding
+    compiler: Finding  # Without it, only cached kernels run.
+    chip: Finding
+
+
+def describe() -> Installation:
     """One finding for each thing that kernels on an NPU need. Imports torch_npu if it is there, and never raises."""
-    return [
+    return Installation(
         find("torch_npu", _torch_npu, "install CANN, then the torch-npu release that matches your torch"),
         find("CANN", _cann, _INSTALL_CANN),
         find("Ascend C compiler", _compiler, _INSTALL_CANN),
         find("chip", _chip, "kernels need an Atlas A2 or A3 that `npu-smi info` lists"),
-    ]
+    )
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def find(name: str, probe: Callable[[], str], mend: str = "") -> Finding:
@@ -50,7 +64,7 @@ def _version(package: str) -> str:
 def _cann() -> str:
     acl.runtime()
     version = _version("CANN")
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_CANN:
+    if release(version) < OLDEST_CANN:
         raise LookupError(f"version {version} is too old")
     return version
 

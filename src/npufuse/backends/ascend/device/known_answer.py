@@ -3,22 +3,24 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from npufuse.backends.ascend.backend import AscendProgram
+from npufuse.backends.ascend.codegen.parameters import takes_jobs
 from npufuse.backends.ascend.cube.pairing import SUMS, TILE_SIDE, MixedGeometry, MixedKernel
 from npufuse.backends.ascend.cube.program import MixedProgram
 from npufuse.backends.ascend.device import reference
 from npufuse.backends.base import BuildError, Launch
 from npufuse.backends.interpreter import TORCH_DTYPES
 from npufuse.ir.kernel import Geometry, Kernel, Stride
-from npufuse.ir.prims import DType
+from npufuse.ir.prims import I64, DType
 from npufuse.ir.view import Shape, extent
 
 ELEMENTS = 100_000  # Enough to spread over the cores and to split a reduction.
 GUARD_BYTES = 512
+IOTA_START = 3
 FILLER = 0x7B  # Never a bool, and huge in every other type.
 
 
@@ -41,12 +43,35 @@ class Window(NamedTuple):
     strides: Shape
 
 
-def check(kernel: Kernel, program: AscendProgram, bench: Bench) -> None:
+def check(kernel: Kernel | MixedKernel, program: Any, bench: Bench) -> None:
     """Raises `BuildError` unless `program` gives the interpreter's answers and writes nothing else."""
+    if isinstance(kernel, MixedKernel):
+        return _check_mixed(kernel, program, bench)
     for trial in trials(kernel):
         attempt = _Attempt(kernel, trial)
-        geometry = Geometry(trial.sizes, tuple(window.strides for window in attempt.windows))
-        attempt.run(program.bind(geometry, cores=trial.cores, prefer_split=trial.prefer_split), attempt.offsets, bench)
+        _run(program.bind(attempt.geometry, cores=trial.cores, prefer_split=trial.prefer_split), [attempt], bench)
+    if takes_jobs(kernel):
+        _check_jobs(kernel, program, bench)
+    return None
+
+
+def _check_jobs(kernel: Kernel, program: AscendProgram, bench: Bench) -> None:
+    """Jobs of one block and of many, each with its own scalars, and two that share their record in the table."""
+    small = (*(2,) * (kernel.rank - 1), 37)
+    jobs = Trial(small, gap=3, signed=True), Trial(_stretched(list(small), 0)), Trial(small), Trial(small)
+    attempts = [_Attempt(kernel, trial, seed=seed) for seed, trial in enumerate(jobs)]
+    _run(program.bind_jobs([attempt.geometry for attempt in attempts]), attempts, bench)
+
+
+def _run(launch: Launch, attempts: Sequence["_Attempt"], bench: Bench, first: int = 0) -> None:
+    """The launch takes the operands from number `first` on."""
+    memories = [attempt.memory.to(bench.device, copy=True) for attempt in attempts]
+    pairs = list(zip(attempts, memories, strict=True))
+    addresses = [address for attempt, memory in pairs for address in attempt.addresses(memory.data_ptr())]
+    launch(addresses[first:], [scalar for attempt in attempts for scalar in attempt.scalars])
+    bench.wait()
+    for attempt, memory in pairs:
+        attempt.judge(memory.cpu(), bench.device)
 
 
 def trials(kernel: Kernel) -> Iterator[Trial]:
@@ -59,7 +84,7 @@ def trials(kernel: Kernel) -> Iterator[Trial]:
         yield Trial(_stretched([*outer, 528], axis), cores=3)  # Aligned rows, and several tiles for each core.
 
 
-def check_mixed(kernel: MixedKernel, program: MixedProgram, bench: Bench) -> None:
+def _check_mixed(kernel: MixedKernel, program: MixedProgram, bench: Bench) -> None:
     """Tries ragged and deep tiles in a batch, and then enough tiles for every cube core to reuse its workspace."""
     batch_rank = kernel.epilogue.rank - 2
     for trial, depth in (
@@ -79,7 +104,7 @@ def check_mixed(kernel: MixedKernel, program: MixedProgram, bench: Bench) -> Non
         strides = [window.strides for window in attempt.windows[:-2]]
         strides[SUMS] = (*(0,) * batch_rank, TILE_SIDE, 1)
         geometry = MixedGeometry(Geometry(trial.sizes, tuple(strides)), depth, (factor_strides[0], factor_strides[1]))
-        attempt.run(program.bind(geometry), attempt.offsets[SUMS + 1 :], bench)
+        _run(program.bind(geometry), [attempt], bench, first=SUMS + 1)
 
 
 def _stretched(sizes: list[int], axis: int) -> Shape:
@@ -99,70 +124,85 @@ def _window(dtype: DType, sizes: Shape, steps: Sequence[Stride], gap: int) -> Wi
 
 
 class _Attempt:
-    """One launch. Its operands share one block of bytes, off every boundary but their elements', between guards."""
+    """One job. Its operands share one block of bytes, off every boundary but their elements', between guards."""
 
-    def __init__(self, kernel: Kernel, trial: Trial, factors: Sequence[Window] = ()) -> None:
+    def __init__(self, kernel: Kernel, trial: Trial, factors: Sequence[Window] = (), seed: int = 0) -> None:
         self._kernel, self._trial = kernel, trial
+        self._iotas = {instr.slot for instr in kernel.body if instr.prim == "iota"}
         self.windows = [*(_window(dtype, trial.sizes, steps, trial.gap) for dtype, steps in kernel.operands), *factors]
-        self.offsets, nbytes = [], GUARD_BYTES
+        self.geometry = Geometry(trial.sizes, tuple(window.strides for window in self.windows))
+        self._offsets, nbytes = [], GUARD_BYTES
         for dtype, sizes, strides in self.windows:
-            self.offsets.append(nbytes + dtype.size)
+            self._offsets.append(nbytes + dtype.size)
             nbytes += (extent(sizes, strides) * dtype.size // GUARD_BYTES + 3) * GUARD_BYTES
-        self._memory = torch.full((nbytes,), FILLER, dtype=torch.uint8, device="cpu")
-        self._inputs = inputs = self._views(self._memory)
+        self.memory = torch.full((nbytes,), FILLER, dtype=torch.uint8, device="cpu")
+        self._inputs = inputs = self._views(self.memory)
 
-        self._generator, chooser = torch.Generator().manual_seed(0), random.Random(0)
-        self._scalars = [
-            chooser.randrange(16, 128) / 128 if t.is_float else chooser.randrange(1, 10) for t in kernel.scalars
-        ]
+        self._generator, chooser = torch.Generator().manual_seed(seed), random.Random(seed)
+        self.scalars = [self._scalar(dtype, chooser) for dtype in kernel.scalars]
         for operand in [inputs[instr.slot] for instr in kernel.body if instr.prim == "load"]:
-            if operand.is_floating_point():
-                operand.copy_(self._integers(operand, 16, 256) / 128)  # These are exact in every float type.
-            else:
-                operand.copy_(self._integers(operand, *((0, 1) if operand.dtype == torch.bool else (1, 9))))
+            operand.copy_(self._values(operand))
+        for slot in self._iotas:
+            dtype, sizes, strides = self.windows[slot]
+            places = torch.arange(extent(sizes, strides), dtype=TORCH_DTYPES[dtype], device="cpu") + IOTA_START
+            inputs[slot] = places.as_strided(sizes, strides)
         if factors:  # Sums of these are exact in any order.
             left, right = (factor.copy_(self._integers(factor, 1, 4) / 16).double() for factor in inputs[-2:])
             inputs[SUMS].copy_(left @ right)
 
-    def run(self, launch: Launch, offsets: Sequence[int], bench: Bench) -> None:
-        memory = self._memory.to(bench.device, copy=True)
-        launch([memory.data_ptr() + offset for offset in offsets], self._scalars)
-        bench.wait()
-        if fault := self._fault(memory.cpu()):
+    def addresses(self, base: int) -> list[int]:
+        return [
+            IOTA_START * self.windows[slot].dtype.size if slot in self._iotas else base + offset
+            for slot, offset in enumerate(self._offsets)
+        ]
+
+    def judge(self, after: torch.Tensor, device: torch.device) -> None:
+        if fault := self._fault(after):
             name, sizes = self._kernel.name, self._trial.sizes
-            raise BuildError(f"{name} failed its known-answer test on {bench.device} at sizes {sizes}: {fault}")
+            raise BuildError(f"{name} failed its known-answer test on {device} at sizes {sizes}: {fault}")
 
     def _views(self, memory: torch.Tensor) -> list[torch.Tensor]:
         return [
             memory.view(TORCH_DTYPES[dtype]).as_strided(sizes, strides, offset // dtype.size)
-            for (dtype, sizes, strides), offset in zip(self.windows, self.offsets, strict=True)
+            for (dtype, sizes, strides), offset in zip(self.windows, self._offsets, strict=True)
         ]
+
+    def _scalar(self, dtype: DType, chooser: random.Random) -> float:
+        if dtype.is_float:
+            return chooser.randrange(16, 128) / 128
+        return chooser.randrange(1, 10) - (2**32 if dtype is I64 and self._trial.signed else 0)
+
+    def _values(self, like: torch.Tensor) -> torch.Tensor:
+        if like.is_floating_point():
+            return self._integers(like, 16, 256) / 128  # These are exact in every float type.
+        if like.dtype == torch.bool:
+            return self._integers(like, 0, 1)
+        small = self._integers(like, 1, 9)
+        # The device works on the two halves of an int64. A third of these stay small, to meet indices and each other.
+        is_wide = like.dtype == torch.int64 and self._trial.signed
+        return small + self._integers(like, 0, 2) * (3 << 30) if is_wide else small
 
     def _integers(self, like: torch.Tensor, low: int, high: int) -> torch.Tensor:
         size = torch.randint(low, high + 1, like.shape, generator=self._generator, device="cpu")
-        return (
-            size * (2 * torch.empty_like(size).random_(2, generator=self._generator) - 1)
-            if self._trial.signed
-            else size
-        )
+        if self._trial.signed:
+            size *= 2 * torch.empty_like(size).random_(2, generator=self._generator) - 1
+        return size
 
     def _fault(self, after: torch.Tensor) -> str | None:
         kernel, sizes, outputs = self._kernel, self._trial.sizes, self._views(after)
         operands = [operand.expand(sizes) for operand in self._inputs[: len(kernel.operands)]]
         tolerances = None
-        for index, answer in enumerate(reference.answers(kernel, operands, self._scalars)):
+        for index, answer in enumerate(reference.answers(kernel, operands, self.scalars)):
             slot = kernel.outputs[index].operand
-            result = outputs[slot].double().expand(sizes)
+            result = outputs[slot].to(answer.dtype).expand(sizes)
             error = reference.distance(result, answer)
             if outputs[slot].is_floating_point():
                 error -= 2 * torch.finfo(outputs[slot].dtype).eps * answer.abs().nan_to_num(posinf=0)
             if (error > 0).any():
-                tolerances = tolerances or reference.tolerances(kernel, operands, self._scalars)
+                tolerances = tolerances or reference.tolerances(kernel, operands, self.scalars)
                 if len(wrong := (error > tolerances[index]).nonzero()):
                     at = tuple(wrong[0].tolist())
-                    return (
-                        f"operand {slot} has {float(result[at]):.9g} at {at}, and the host has {float(answer[at]):.9g}"
-                    )
+                    return f"operand {slot} has {result[at].item()} at {at}, and the host has {answer[at].item()}"
         for slot, _ in kernel.outputs:
             self._inputs[slot].copy_(outputs[slot])
-        return None if torch.equal(self._memory, after) else "it wrote outside its results"
+        return None if torch.equal(self.memory, after) else "it wrote outside its results"

@@ -1,17 +1,18 @@
 """One NPU, as capture and the flush see it."""
 
+import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import cast
 
 import torch
 from torch_npu import npu
 
-from npufuse.backends.ascend.device import acl, torch_npu_private
-from npufuse.backends.ascend.device.checked import CheckedBackend, CheckedCube, Examiner
+from npufuse.backends.ascend.device import torch_npu_private
+from npufuse.backends.ascend.device.checked import Builder, CheckedBackend, CheckedCube
 from npufuse.backends.ascend.device.conventions import TORCH_NPU
-from npufuse.backends.ascend.device.runtime import DeviceRuntime
+from npufuse.backends.ascend.device.installation import CUBE_CANN, Installation, release
 from npufuse.backends.ascend.device.torch_npu_private import (
     StreamKey,
     key_of,
@@ -25,12 +26,15 @@ from npufuse.ir.view import Shape
 from npufuse.refusal import Refusal
 from npufuse.torch_private import in_backward
 
+logger = logging.getLogger("npufuse")
+
+_GRAPHS = [npu.NPUGraph, *([torch.accelerator.Graph] if hasattr(torch.accelerator, "Graph") else [])]
 # Waiting for a stream or an event goes through `record` or `wait`, and so needs no entry of its own.
 FLUSH_POINTS: list[tuple[object, str]] = [
     *torch_npu_private.FLUSH_POINTS,
     *((stream, name) for stream in (npu.Stream, npu.SyncLaunchStream) for name in ("query", "synchronize")),
     *((event, name) for event in (npu.Event, npu.ExternalEvent) for name in ("record", "wait")),
-    *((npu.NPUGraph, name) for name in ("capture_begin", "replay")),
+    *((graph, name) for graph in _GRAPHS for name in ("capture_begin", "capture_end", "replay")),
     *((torch.accelerator, name) for name in ("set_device_index", "set_stream", "synchronize")),
 ]
 
@@ -42,15 +46,19 @@ class Npu:
     conventions = TORCH_NPU
     has_streams = True
 
-    def __init__(self, index: int, versions: str) -> None:
-        self._index = index
-        examiner = Examiner(index)
-        vector = DeviceRuntime(index, versions, acl.ACL_RT_BINARY_MAGIC_ELF_VECTOR_CORE)
-        mixed = DeviceRuntime(index, versions, acl.ACL_RT_BINARY_MAGIC_ELF_AICORE)
-        self.backend: Backend = CheckedBackend(vector, examiner)
-        self.cube: Cube | None = CheckedCube(mixed, examiner)
+    def __init__(self, index: int, installation: Installation) -> None:
+        self._index, self._cann = index, str(installation.cann.found)
         with npu.device(index):
             self._known_streams = {key_of(npu.default_stream())}
+            self._builder = Builder(index, self._cann, installation.compiler)
+        self.backend: Backend = CheckedBackend(self._builder)
+
+    @cached_property
+    def cube(self) -> Cube | None:
+        if release(self._cann) >= CUBE_CANN:
+            return CheckedCube(self._builder)
+        logger.warning("cube=True needs CANN 9.1, and this is %s. Matrix products run in torch_npu.", self._cann)
+        return None
 
     def allocator(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device("npu", self._index))
@@ -59,7 +67,7 @@ class Npu:
         return None
 
     def refuse(self, tensors: Sequence[torch.Tensor]) -> Refusal | None:
-        if npu.is_current_stream_capturing():
+        if in_backward() and self.is_capturing() and self._graph_has_branches():
             return Refusal.GRAPH_CAPTURE
         for tensor in tensors:
             if not tensor.is_cpu and _format_of(tensor) not in _STRIDED_FORMATS:
@@ -86,14 +94,26 @@ class Npu:
             self._known_streams.add(previous)
             yield
             if previous != key or in_backward():
-                self._make_others_wait_for(key)
+                self._make_others_wait_for(key, previous)
 
     def synchronize(self) -> None:
         npu.synchronize(self._index)
 
-    def _make_others_wait_for(self, key: StreamKey) -> None:
-        others = list(filter(takes_events, self._known_streams - {key}))
-        if others and takes_events(key):
+    def _make_others_wait_for(self, key: StreamKey, previous: StreamKey) -> None:
+        """An event must not cross the edge of a graph that is being captured, nor extend a branch that has ended."""
+        is_captured = self.is_capturing()
+        others = ({previous} if is_captured else self._known_streams) - {key}
+        waiting = [other for other in others if takes_events(other) and _is_captured(other) == is_captured]
+        if waiting and takes_events(key):
             launched = stream_of(key).record_event()
-            for other in others:
+            for other in waiting:
                 stream_of(other).wait_event(launched)
+
+    def _graph_has_branches(self) -> bool:
+        """Then autograd's unseen events between them cannot be made up for."""
+        return sum(map(_is_captured, list(self._known_streams))) > 1
+
+
+def _is_captured(key: StreamKey) -> bool:
+    with selected(key):
+        return bool(npu.is_current_stream_capturing())

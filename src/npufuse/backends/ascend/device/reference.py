@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 import torch
 
+from npufuse import closeness
 from npufuse.backends.interpreter import column_sums, evaluate
 from npufuse.ir.kernel import Instr, Kernel
-from npufuse.ir.prims import BOOL, F32, I32, DType
+from npufuse.ir.prims import BOOL, F32, I32, I64, DType
 
 NUDGE = 2.0**-18  # 32 ulp. The vendor publishes no bounds.
 MARGIN = 4
@@ -21,14 +22,14 @@ _ABSOLUTE_ERROR = frozenset({"log", "tanh", "erf", "erfc", "sin", "cos"})  # The
 
 
 def answers(kernel: Kernel, operands: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
-    """The value of each output, in float64."""
+    """The value of each output, in float64 or int64."""
     return _Variant(kernel, [0.0] * (len(kernel.body) + len(kernel.column_sums))).evaluate(operands, scalars)
 
 
 def tolerances(kernel: Kernel, operands: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
     """For each output, the distance from its answer that inexact instructions can explain."""
     exact = answers(kernel, operands, scalars)
-    spreads = [torch.zeros_like(answer) for answer in exact]
+    spreads = [torch.zeros_like(answer, dtype=torch.float64) for answer in exact]
     for seed in range(3):
         generator = random.Random(seed)
         nudges = [
@@ -41,15 +42,15 @@ def tolerances(kernel: Kernel, operands: Sequence[torch.Tensor], scalars: Sequen
 
 
 def distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Zero between equal infinities and between NaNs, and infinite between one of those and anything else."""
-    apart = (a - b).abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
-    return apart.masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
+    """In float64. Integers that differ are at least 1 apart, even if they are equal as floats."""
+    apart = closeness.distance(a.double(), b.double())
+    return apart if a.is_floating_point() else apart.clamp(min=1) * (a != b)
 
 
 class _Variant:
     """A kernel's body with the device's saturating casts, and with each inexact result off by its nudge.
 
-    There is one nudge for each value, and then one for each total.
+    There is one nudge for each value, and then one for each column sum.
     """
 
     def __init__(self, kernel: Kernel, nudges: Sequence[float]) -> None:
@@ -59,23 +60,24 @@ class _Variant:
         for instr, nudge in zip(kernel.body, nudges, strict=False):
             positions.append(self._translate(instr._replace(args=tuple(positions[arg] for arg in instr.args)), nudge))
         self._stored = [positions[store.value] for store in kernel.stores]
-        self._totals = [
-            (positions[total.value], nudges[at]) for at, total in enumerate(kernel.column_sums, len(positions))
+        self._column_sums = [
+            (positions[sums.value], nudges[at]) for at, sums in enumerate(kernel.column_sums, len(positions))
         ]
 
     def evaluate(self, operands: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
         values = evaluate(self._body, self._reduced, operands, scalars)
-        shape, results = operands[0].shape, [values[position].double() for position in self._stored]
-        for position, nudge in self._totals:
+        shape, stored = operands[0].shape, [values[position] for position in self._stored]
+        results = [value.double() if value.is_floating_point() else value.long() for value in stored]
+        for position, nudge in self._column_sums:
             terms = values[position].double()
             results.append(column_sums(terms + nudge * terms.abs() if nudge else terms, shape))
         return [result.expand(shape) for result in results]
 
     def _translate(self, instr: Instr, nudge: float) -> int:
         value = self._emit(instr.prim, *instr.args, dtype=instr.dtype, attr=instr.attr)
-        if instr.prim == "cast" and instr.dtype == I32 and self._body[instr.args[0]].dtype == F32:
-            return self._saturate(instr.args[0], value)
-        if not nudge:
+        if instr.prim == "cast" and instr.dtype in (I32, I64) and self._body[instr.args[0]].dtype == F32:
+            return self._saturate(instr.args[0], value, instr.dtype)
+        if not (nudge and instr.dtype.is_float):
             return value
         if instr.prim in _RELATIVE_ERROR:
             return self._emit("mul", value, self._const(1 + nudge))
@@ -89,13 +91,14 @@ class _Variant:
             return value
         return self._emit("fma", size, self._const(nudge), value)
 
-    def _saturate(self, real: int, whole: int) -> int:
+    def _saturate(self, real: int, whole: int, dtype: DType) -> int:
+        limit = 1 << 8 * dtype.size - 1
         for in_range, otherwise in (
-            (self._emit("lt", real, self._const(2.0**31), dtype=BOOL), 2**31 - 1),
-            (self._emit("le", self._const(-(2.0**31)), real, dtype=BOOL), -(2**31)),
+            (self._emit("lt", real, self._const(float(limit)), dtype=BOOL), limit - 1),
+            (self._emit("le", self._const(float(-limit)), real, dtype=BOOL), -limit),
             (self._emit("eq", real, real, dtype=BOOL), 0),
         ):
-            whole = self._emit("where", in_range, whole, self._const(otherwise, I32), dtype=I32)
+            whole = self._emit("where", in_range, whole, self._const(otherwise, dtype), dtype=dtype)
         return whole
 
     def _const(self, number: float, dtype: DType = F32) -> int:

@@ -1,54 +1,66 @@
-"""Builds, loads and launches kernels on one NPU."""
+"""Loads and launches the binaries of one program on one NPU."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 
-from npufuse.backends import cache
-from npufuse.backends.ascend.backend import Ranges
+from npufuse.backends.ascend.backend import AscendProgram, Ranges
+from npufuse.backends.ascend.cube.program import MixedKernel, MixedProgram
 from npufuse.backends.ascend.device import acl
 from npufuse.backends.ascend.device.torch_npu_private import drained_stream
-from npufuse.backends.base import BuildError
-
-OPTIONS = ("--npu-arch=dav-2201",)
+from npufuse.ir.kernel import Kernel
 
 
 @dataclass(slots=True)
 class DeviceBinary:
-    function: acl.Function
+    source: str
+    name: str
     device: int
-    compiled: bool
+    compiled: bool = False
+    function: acl.Function = field(init=False)
 
-    def launch(self, blocks: int, arguments: bytes, readable: Ranges, writable: Ranges) -> None:
-        self.function.launch(blocks, drained_stream(self.device), arguments)
+    def launch(self, blocks: int, arguments: bytes, readable: Ranges, writable: Ranges, table: bytes = b"") -> None:
+        self.function.launch(blocks, drained_stream(self.device), arguments, table)
 
 
 class DeviceRuntime:
-    """Its device must be current when it builds and when a binary launches."""
+    """A program that is made on it only lists its sources. It can launch once `load` has been given their images."""
 
     name = "ascend"
 
-    def __init__(self, device: int, versions: str, magic: int) -> None:
+    def __init__(self, device: int) -> None:
         self.vector_cores = acl.vector_cores(device)
-        self._device, self._magic = device, magic
-        self._fingerprint = repr((OPTIONS, versions))
-        # Nothing is unloaded, because only a wait could tell that a kernel has stopped running.
-        self._loaded: dict[str, acl.Function] = {}
+        self.binaries: list[DeviceBinary] = []
+        self._device = device
+        self._magic = acl.ACL_RT_BINARY_MAGIC_ELF_VECTOR_CORE
+
+    def program(self, kernel: Kernel | MixedKernel) -> AscendProgram | MixedProgram:
+        if isinstance(kernel, Kernel):
+            return AscendProgram(kernel, self)
+        self._magic = acl.ACL_RT_BINARY_MAGIC_ELF_AICORE
+        return MixedProgram(kernel, self)
 
     def build(self, source: str, name: str) -> DeviceBinary:
-        def compile_to(path: Path) -> None:
-            path.write_bytes(acl.compile_source(source, OPTIONS))
+        self.binaries.append(DeviceBinary(source, name, self._device))
+        return self.binaries[-1]
 
-        compiled = False
-        if source not in self._loaded:
-            try:
-                image, compiled = cache.fetch(source, self._fingerprint, ".o", compile_to, Path.read_bytes)
-                drained_stream(self._device)  # Gives a new thread the ACL context that the binary will belong to.
-                self._loaded.setdefault(source, acl.Function(image, name, self._magic))
-            except acl.AclError as error:
-                raise BuildError(f"CANN could not build {name}: {error}") from error
-        return DeviceBinary(self._loaded[source], self._device, compiled)
+    def load(self, images: Sequence[bytes], compiled: bool) -> None:
+        """The device must be current."""
+        drained_stream(self._device)  # Gives a new thread the ACL context that the binaries will belong to.
+        for binary, image in zip(self.binaries, images, strict=True):
+            binary.function, binary.compiled = _loaded(self._device, image, binary.name, self._magic), compiled
 
     def workspace(self, nbytes: int) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device=torch.device("npu", self._device))
+
+
+_every_function: list[acl.Function] = []  # Two threads can miss the cache at once, and CANN needs both images kept.
+
+
+@cache
+def _loaded(device: int, image: bytes, name: str, magic: int) -> acl.Function:
+    """Nothing is unloaded: only a wait could tell that a kernel has stopped running, and a graph may hold it."""
+    _every_function.append(function := acl.Function(image, name, magic))
+    return function

@@ -12,7 +12,12 @@ _EXTERNAL_STREAM = 1 << 30
 
 # torch_npu's Python functions call these by name each time, so wrapping them also covers a function imported earlier.
 FLUSH_POINTS: list[tuple[object, str]] = [
-    (torch_npu._C, name) for name in ("_npu_setDevice", "_npu_setStream", "_npu_synchronize", "_npu_setOption")
+    *((torch_npu._C, name) for name in ("_npu_setDevice", "_npu_setStream", "_npu_synchronize", "_npu_setOption")),
+    (torch_npu._C, "_weak_ref_tensor"),  # Users of graphs keep this alias of a result, and drop the result.
+    *(
+        (torch_npu.npu.graphs, f"_graph_task_{part}")
+        for part in ("group_begin", "group_end", "update_begin", "update_end")
+    ),
 ]
 # Taken before capture can wrap them. A build thread that flushed would wait for the flush that is waiting for it.
 _set_device, _set_stream = torch_npu._C._npu_setDevice, torch_npu._C._npu_setStream
