@@ -1,23 +1,35 @@
-"""Counts the memory traffic of each block as Ascend C on the simulator, beside that of its unfused ops.
+"""Prints the time model's figures for each block as Ascend C on a 910B3, and for single ops.
 
     python benchmarks/ascend_traffic.py [-k WORD]
 
-These are counts. They say nothing about time on a device.
+The simulator works them out from the vendor's published rates. They are a model: nothing here has run on a device.
 """
 
 import argparse
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from blocks import BLOCKS, Step
 
 import npufuse
-from npufuse.backends.ascend.simulator.runtime import SimulatedRuntime, collect_counts
+from npufuse.backends.ascend.rates import LAUNCH_SECONDS, Chip
+from npufuse.backends.ascend.simulator.runtime import collect_counts
 from npufuse.torch_private import DispatchMode, flatten
 
-CORES = SimulatedRuntime().vector_cores
-MIB = 1 << 20
+CHIP = Chip()
+OPS = {
+    "tanh": torch.tanh,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu_erf": F.gelu,
+    "sin": torch.sin,
+    "pow": lambda x: x**1.7,
+    "softmax": partial(F.softmax, dim=-1),
+    "layer_norm": lambda x: F.layer_norm(x, x.shape[-1:]),
+    "transpose": lambda x: x.t().contiguous(),
+}
 
 
 class Traffic(NamedTuple):
@@ -28,10 +40,20 @@ class Traffic(NamedTuple):
     eager_ops: int  # Those that were left unfused. Their traffic is in none of the counts below.
     fused_bytes: int
     mean_transfer: float
-    imbalance: float  # The bytes of each launch's busiest core, over the mean of all cores, idle ones included.
-    vector_instructions: int
     scalar_accesses: int
-    peak_on_chip: int
+    seconds: float
+    vector_seconds: float  # How long the busiest core's vector unit works.
+    conflicts: float  # The share of repeats that wait for a bank.
+
+    @property
+    def memory_seconds(self) -> float:
+        """What a perfect kernel would take: one launch, and the least bytes at the full bandwidth."""
+        return LAUNCH_SECONDS + self.least_bytes / CHIP.bandwidth
+
+    @property
+    def unfused_seconds(self) -> float:
+        """The same for each unfused op. The vendor's kernels cannot be faster, unless they work in the L2 cache."""
+        return self.unfused_ops * LAUNCH_SECONDS + self.unfused_bytes / CHIP.bandwidth
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
@@ -78,6 +100,7 @@ def measure(step: Step) -> Traffic:
     with collect_counts() as launches, npufuse.fusion(backend="ascend-sim") as report:
         results = step()  # A result that nothing holds would not be written.
     moved = sum(counts.bytes_read + counts.bytes_written for counts in launches)
+    times = [counts.time for counts in launches if counts.time]
     return Traffic(
         unfused_ops=unfused.ops,
         unfused_bytes=unfused.bytes,
@@ -86,27 +109,32 @@ def measure(step: Step) -> Traffic:
         eager_ops=report.ops_eager,
         fused_bytes=moved,
         mean_transfer=moved / sum(counts.transfers for counts in launches),
-        imbalance=sum(max(counts.work) for counts in launches) * CORES / moved,
-        vector_instructions=sum(counts.vector_instructions for counts in launches),
         scalar_accesses=sum(counts.scalar_accesses for counts in launches),
-        peak_on_chip=max(counts.peak_ub_bytes for counts in launches),
+        seconds=sum(time.seconds for time in times),
+        vector_seconds=sum(time.vector_seconds for time in times),
+        conflicts=sum(time.conflicts for time in times) / sum(time.repeats for time in times),
     )
+
+
+def _step(name: str) -> Step:
+    if name in BLOCKS:
+        return BLOCKS[name](lambda function: function)
+    return partial(OPS[name], torch.rand(1024, 4096).add(0.5).bfloat16())
 
 
 def _cells(name: str, traffic: Traffic) -> dict[str, object]:
     return {
-        "Block": name,
+        "Block": f"`{name}`" if name in BLOCKS else f"`{name}` alone",
         "Unfused ops": traffic.unfused_ops,
-        "Unfused MiB": f"{traffic.unfused_bytes / MIB:.1f}",
+        "Their memory time, us": f"{traffic.unfused_seconds * 1e6:.1f}",
         "Launches": traffic.launches,
         "Ops left eager": traffic.eager_ops,
-        "Fused MiB": f"{traffic.fused_bytes / MIB:.1f}",
-        "Over inputs and outputs": f"{traffic.fused_bytes / traffic.least_bytes:.2f}x",
-        "Mean transfer KiB": f"{traffic.mean_transfer / 1024:.1f}",
-        f"Busiest of {CORES} cores over the mean": f"{traffic.imbalance:.2f}x",
-        "Vector instructions": traffic.vector_instructions,
-        "Scalar accesses": traffic.scalar_accesses,
-        "On-chip KiB": traffic.peak_on_chip // 1024,
+        "Memory time, us": f"{traffic.memory_seconds * 1e6:.1f}",
+        "Vector time, us": f"{traffic.vector_seconds * 1e6:.1f}",
+        "Modelled time, us": f"{traffic.seconds * 1e6:.1f}",
+        "Over memory time": f"{traffic.seconds / traffic.memory_seconds:.2f}x",
+        "Repeats in conflict": f"{traffic.conflicts:.1%}",
+        "Mean transfer, KiB": f"{traffic.mean_transfer / 1024:.1f}",
     }
 
 
@@ -114,11 +142,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-k", metavar="WORD", default="", help="only the blocks with this in their name")
     word = parser.parse_args().k
-    names = [name for name in BLOCKS if word in name]
+    names = [name for name in (*BLOCKS, *OPS) if word in name]
     if not names:
-        parser.error(f"no block has {word!r} in its name; there are {', '.join(BLOCKS)}")
+        parser.error(f"no block has {word!r} in its name; there are {', '.join((*BLOCKS, *OPS))}")
     for name in names:
-        cells = _cells(name, measure(BLOCKS[name](lambda function: function)))
+        cells = _cells(name, measure(_step(name)))
         if name == names[0]:
             print("|", " | ".join(cells), "|\n" + "|---" * len(cells) + "|")
         print("|", " | ".join(map(str, cells.values())), "|", flush=True)

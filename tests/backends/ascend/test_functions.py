@@ -173,6 +173,22 @@ def test_angles_of_any_size(prim):
     check_function(prim, torch.cat([torch.tensor([0.0, -0.0, 1e-40]), uniform(-100, 100)]), rtol=1.3e-6, atol=0)
 
 
+@pytest.mark.parametrize("prim", ["sin", "cos", "pow"])
+def test_a_rare_argument_changes_no_other_lane(prim):
+    inputs = [uniform(0.1, 9)[:5000] for _ in range(DECLARED[prim].arity)]
+    (usual,), _ = launch(*build(prim, F32), inputs)
+    for rare in (-1e30, math.nan):
+        inputs[0][::100] = rare
+        (mixed,), (expected,) = launch(*build(prim, F32), inputs)
+        assert_same(mixed[::100], expected[::100], atol=1e-6)
+        assert torch.equal(mixed.view(-1, 100)[:, 1:], usual.view(-1, 100)[:, 1:])
+
+
+def test_functions_are_exact_where_their_value_is_one():
+    for prim, x in [("cos", 0.0), ("sin", math.pi / 2), ("tanh", 10.0), ("erf", 4.0), ("erfc", 0.0)]:
+        assert launch(*build(prim, F32), [torch.tensor([x])])[0][0].item() == 1, prim
+
+
 def test_pow_up_to_overflow_and_with_negative_bases():
     near_one, wide = uniform(0.5, 2), any_floats().abs()
     pairs = [special_pairs(), (uniform(-9, 9), uniform(-30, 30).round()), (any_floats(), any_floats())]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from backends.ascend.test_kernels import BACKEND, SHARINGS, check
-from backends.kernels import Builder, Memory, check_jobs, layout, random_kernel, random_sizes
+from backends.kernels import PATTERNS, Builder, Memory, check_jobs, layout, random_kernel, random_sizes
 
 from npufuse.backends.ascend.codegen import jobs
 from npufuse.backends.ascend.limits import LIMITS
@@ -40,15 +40,30 @@ def test_a_count_of_true_values_goes_on_where_a_float_would_stop():
     assert count == 2**24 + 3
 
 
-def iota(builder, dtype, steps):
-    return builder._append("iota", dtype, attr=builder.operand(dtype, steps))
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_random_kernel_with_index_values(pattern, seed):
+    kernel = random_kernel(seed, pattern, LIMITS, indexed=True)
+    check(kernel, *(layout(kernel, random_sizes(seed, kernel.rank, numel), seed) for numel in (300, 25_000)), seed=seed)
+
+
+@pytest.mark.parametrize("steps", ["000", "001", "010", "ss1"])
+def test_one_huge_angle_is_found_in_a_value_of_any_shape(steps):
+    builder = Builder("kkk")
+    builder.output(builder.op("sin", builder.input(F32, steps)), "ss1")
+
+    def prepare(x, _):
+        x[-1, -1, -1] = 1e20
+
+    kernel = builder.kernel()
+    check(kernel, *(layout(kernel, sizes) for sizes in [(2, 300, 3), (2, 3, 2100)]), prepare=prepare, atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [I32, I64])
 def test_iota_along_any_axes_from_any_start(dtype):
     builder, patterns = Builder("kkk"), ("000", "001", "00s", "010", "s01", "ss0", "s1s")
     for steps in patterns:
-        builder.output(iota(builder, dtype, steps), "ss1")
+        builder.output(builder.iota(dtype, steps), "ss1")
     kernel, start = builder.kernel(), 2**30 + 1
     program = BACKEND.build(kernel)
     for sizes in [(2, 300, 3), (3, 2, 2100)]:
@@ -65,7 +80,7 @@ def test_iota_along_any_axes_from_any_start(dtype):
 
 def test_labels_match_only_their_own_class():
     builder = Builder("kk")
-    builder.output(builder.op("eq", builder.input(I64, "10"), iota(builder, I64, "01")), "s1")
+    builder.output(builder.op("eq", builder.input(I64, "10"), builder.iota(I64, "01")), "s1")
     labels, hits = torch.tensor([0, 4, -100, -1, 2**32 + 2, 2 - 2**32]), torch.ones(6, 5, dtype=torch.bool)
     launch = BACKEND.build(builder.kernel()).bind(Geometry((6, 5), ((1, 0), (0, 1), (5, 1))))
     launch([labels.data_ptr(), 0, hits.data_ptr()], [])

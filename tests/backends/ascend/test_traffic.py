@@ -1,4 +1,4 @@
-"""The traffic benchmark's blocks on the simulator, at smaller sizes."""
+"""The blocks of the time model's benchmark, at smaller sizes."""
 
 import importlib
 from pathlib import Path
@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import npufuse
+from npufuse.backends.ascend.limits import COSTS
+from npufuse.backends.ascend.rates import LAUNCH_SECONDS
 
 # Each is shrunk only so far that all 40 cores still have several full tiles.
 SHRINKS = {
@@ -41,13 +43,24 @@ def test_every_block_is_covered(traffic):
 
 
 @pytest.mark.parametrize("name", SHRINKS)
-def test_counts(traffic, name):
+def test_counts_and_modelled_time(traffic, name):
     counts = traffic.measure(build(traffic, name, SHRINKS[name]))
     assert counts.eager_ops == 0
     assert counts.least_bytes <= counts.fused_bytes <= 1.1 * counts.least_bytes < counts.unfused_bytes
     assert counts.mean_transfer >= 8192
-    assert counts.imbalance <= 1.15
-    assert counts.scalar_accesses <= 40 * counts.launches
+    assert counts.conflicts < 0.05
+    assert counts.seconds < counts.unfused_seconds
+    # At these sizes, filling the pipeline and the small launches at the end take a larger share.
+    assert counts.seconds <= 1.15 * counts.memory_seconds + (counts.launches - 0.25) * LAUNCH_SECONDS
+    assert counts.scalar_accesses <= counts.fused_bytes / 4096
+
+
+@pytest.mark.parametrize("name", ["tanh", "sin", "pow"])
+def test_the_schedulers_estimate_is_near_the_model(traffic, name):
+    x = torch.rand(256, 4096).add(0.5).bfloat16()
+    modelled = traffic.measure(lambda: traffic.OPS[name](x)).vector_seconds
+    additions = 2 + COSTS.primitives[name]  # With the two casts.
+    assert x.numel() * additions * COSTS.addition == pytest.approx(modelled, rel=0.25)
 
 
 @pytest.mark.parametrize("name", SHRINKS)
@@ -62,8 +75,8 @@ def test_values(traffic, name):
 def test_the_table_gives_counts_that_can_be_worked_out_by_hand(traffic, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["ascend_traffic.py", "-k", "in_cache"])
     traffic.main()
-    # Eight ops on 1 MiB each: six read one tensor and two read two.
-    assert "| gelu_in_cache | 8 | 18.0 | 1 | 0 | 2.0 | 1.00x |" in capsys.readouterr().out
+    # Eight ops on 1 MiB each: six read one tensor and two read two. A launch takes 2.7 us, and a MiB 0.874.
+    assert "| `gelu_in_cache` | 8 | 37.3 | 1 | 0 | 4.4 |" in capsys.readouterr().out
 
 
 def test_an_unknown_block_is_named(traffic, monkeypatch, capsys):

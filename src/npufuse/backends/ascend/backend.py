@@ -8,7 +8,7 @@ import torch
 
 from npufuse.backends.ascend.codegen import column_sums, jobs, parameters
 from npufuse.backends.ascend.codegen.body import Body
-from npufuse.backends.ascend.codegen.buffers import CAPACITY, Buffers
+from npufuse.backends.ascend.codegen.buffers import Buffers
 from npufuse.backends.ascend.codegen.render import render
 from npufuse.backends.ascend.codegen.tiling import choose_tiling
 from npufuse.backends.ascend.limits import COSTS, LIMITS
@@ -67,7 +67,7 @@ class AscendProgram:
         self._footprint = buffers.footprint
         self._loaded = [access.operand for access in (*self._body.streamed, *self._body.held)]
         self._stored = [store.operand for store in kernel.outputs]
-        if self._body.transposed_axis is not None and self._footprint.bytes(32, 32) > CAPACITY:
+        if self._body.transposed_axis is not None and not self._footprint.fits(32, 32):
             raise BuildError(f"{kernel.name} keeps too many values on chip to transpose a tile beside them")
         self._binary = runtime.build(render(self._body, buffers), kernel.name)
         self._closing = (
@@ -88,8 +88,8 @@ class AscendProgram:
         pack = parameters.per_call_layout(body.kernel).pack
         lengths = self._lengths(geometry)
         partial_rows = column_sums.PartialRows(body.kernel.column_sums, tiling.runs, geometry.sizes[-1])
-        for total in body.kernel.column_sums:
-            lengths[total.operand] = partial_rows.nbytes
+        for store in body.kernel.column_sums:
+            lengths[store.operand] = partial_rows.nbytes
 
         def launch(addresses: Sequence[int], scalars: Sequence[float]) -> int:
             workspace = runtime.workspace(workspace_bytes) if workspace_bytes else None

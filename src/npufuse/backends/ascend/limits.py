@@ -1,13 +1,16 @@
-"""What one kernel can hold on an Atlas A2 or A3 vector core."""
+"""What one kernel can hold on an Atlas A2 or A3 vector core, and what it costs there."""
 
 from functools import lru_cache
 
 from npufuse.backends.ascend.codegen.body import Body
-from npufuse.backends.ascend.codegen.buffers import CAPACITY, Buffers
+from npufuse.backends.ascend.codegen.buffers import Buffers
+from npufuse.backends.ascend.codegen.primitives import PRIMITIVES as INSTRUCTIONS
 from npufuse.backends.ascend.codegen.tiling import MAX_COLUMNS
+from npufuse.backends.ascend.codegen.vector import COLUMN, FLOAT, INT, MASK, TILE, Code
+from npufuse.backends.ascend.rates import INSTRUCTION_CYCLES, REPEAT_LANES, Chip
 from npufuse.ir.costs import Costs
 from npufuse.ir.kernel import Kernel, Limits
-from npufuse.ir.prims import BF16, BOOL, F16, F32, I32, I64, PRIMITIVES
+from npufuse.ir.prims import BF16, BOOL, F16, F32, I32, I64, PRIMITIVES, REDUCTIONS, Kind
 
 # The vector unit has no float64 or 8-bit arithmetic, and shifts only by a count that all lanes share.
 _COMPUTED = frozenset({F32, I32, I64, BOOL})
@@ -16,11 +19,35 @@ _PRIMS = {name: each.dtypes & _COMPUTED for name, each in PRIMITIVES.items() if 
 
 @lru_cache(maxsize=256)
 def _holds_row(kernel: Kernel, columns: int) -> bool:
-    return columns <= MAX_COLUMNS and Buffers(Body(kernel)).footprint.bytes(1, columns) <= CAPACITY
+    return columns <= MAX_COLUMNS and Buffers(Body(kernel)).footprint.fits(1, columns)
 
 
-# Those of a 910B3: 1.2 TB/s, and 40 cores at 1.8 GHz that each take 64 elements in a cycle.
-COSTS = Costs(byte=1 / 1.2e12, addition=1 / (40 * 1.8e9 * 64), launch=1e-5, eager_op=1e-5, build=3.0)
+_USUAL_REPEATS = 80  # In a tile. They share each instruction's fixed cost.
+_FIXED = INSTRUCTION_CYCLES / _USUAL_REPEATS
+
+
+def _additions(name: str) -> float:
+    """How many times an addition's cycles the instructions of a primitive take."""
+    code, primitive = Code(TILE, Code(COLUMN)), PRIMITIVES[name]
+    args = [code.fresh(FLOAT if F32 in primitive.dtypes else INT) for _ in range(primitive.arity)]
+    if primitive.kind is Kind.SELECTION:
+        args[0] = code.fresh(MASK)
+    INSTRUCTIONS[name](*args)
+    return sum(call.cycles + _FIXED for call in code.usual_calls) / (1 + _FIXED)
+
+
+_CHIP = Chip()
+COSTS = Costs(
+    byte=1 / _CHIP.bandwidth,
+    addition=(1 + _FIXED) / (_CHIP.cores * _CHIP.hertz * REPEAT_LANES),
+    # The host takes longer to start a kernel than the device does. These three are guesses.
+    launch=1e-5,
+    eager_op=1e-5,
+    build=3.0,
+    # A reduction folds a tile, and its result is spread over one again.
+    primitives={name: _additions(name) for name in INSTRUCTIONS} | dict.fromkeys(REDUCTIONS, 2.5),
+    vendor_is_memory_bound=True,
+)
 
 LIMITS = Limits(
     dtypes=frozenset({F32, F16, BF16, I32, I64, BOOL}),
@@ -32,9 +59,11 @@ LIMITS = Limits(
     max_scalars=32,
     max_cost=300,  # The instruction cache holds 32 KiB.
     strided_lanes=False,  # A transfer moves contiguous runs; a gather would take 32 bytes on chip per element.
-    iota=frozenset({I32, I64}),
-    max_iota=2**31 - 1,  # There is no 64-bit arithmetic.
     transposes=True,
+    iota=frozenset({I32, I64}),
+    max_iota=2**31 - 1,  # It is computed in 32 bits.
+    # Only the scalar unit can give a transfer its address, so each index would be a stall and a transfer of its own.
+    take=frozenset(),
     max_jobs=1024,
     max_matrix_side=65280,
     max_column_sums=4,  # Each keeps a tile on chip.

@@ -4,7 +4,7 @@ The instructions name `walk` and `visit` (prelude/walk.h), and take the tiles of
 tiles are visited, read and written is up to the caller.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from npufuse.backends.ascend.codegen.access import Access
@@ -19,6 +19,7 @@ from npufuse.backends.ascend.codegen.vector import (
     INT,
     MASK,
     TILE,
+    Call,
     Code,
     Lanes,
     Register,
@@ -34,6 +35,13 @@ class Section:
     span: int  # The axes along which its values vary.
     conditions: list[str]
     is_held: bool = False  # Whether its results serve every following tile that has the same place along `span`.
+    reads: Code = field(default_factory=lambda: Code(COLUMN))
+
+    def put_reads_first(self) -> None:
+        """The vector unit has to wait for these copies, and then does so only once."""
+        if self.reads.calls:
+            before, after = (Call(f"handOver<HardEvent::{event}>", (), 0, False) for event in ("V_MTE2", "MTE2_V"))
+            self.code.calls[:0] = [before, *self.reads.calls, after]
 
 
 class Body:
@@ -67,14 +75,16 @@ class Body:
         levels = self._find_levels([(s.value, self.last_pass if s in swept else self.depth) for s in kernel.outputs])
         for value in sorted(levels):
             self._lower(value, levels[value])
-        for total in kernel.column_sums:
-            self._add_to_total(*total)
+        for column_sum in kernel.column_sums:
+            self._add_to_column_sums(*column_sum)
         for store in kernel.stores:
             if store in per_element:
                 self._store(*store, self._consumer(self.last_pass), self.element_stores)
             else:
                 closing = self._section((self.depth, 3), self._kept_axes, ["visit.closes"])
                 self._store(*store, closing, self.row_stores)
+        for section in (self.prologue, *self.sections):
+            section.put_reads_first()
 
     @property
     def sections(self) -> list[Section]:
@@ -98,6 +108,18 @@ class Body:
         """The names of the functions that the sections call."""
         return {call.function for section in (self.prologue, *self.sections) for call in section.code.calls}
 
+    @cached_property
+    def tile_calls(self) -> list[Call]:
+        """The calls that go over a whole tile at every visit."""
+        codes = [section.code for section in self.sections if section.code.room == TILE and not section.is_held]
+        return [call for code in codes for call in code.usual_calls]
+
+    @cached_property
+    def work(self) -> tuple[int, float]:
+        """About how many instructions a visit takes, and how many cycles for each 64 lanes of its tile."""
+        instructions = sum(len(section.code.usual_calls) for section in self.sections if not section.is_held)
+        return instructions, sum(call.cycles for call in self.tile_calls)
+
     def _find_levels(self, roots: list[tuple[int, int]]) -> dict[int, int]:
         body, depths = self.kernel.body, self.kernel.depths
         levels = dict(sorted(roots, reverse=True))
@@ -109,7 +131,7 @@ class Body:
         return levels
 
     def _section(self, place: tuple[int, int], span: int, conditions: list[str], is_held: bool = False) -> Section:
-        code = Code(TILE if span > self._row_axes else COLUMN)
+        code = Code(TILE if span > self._row_axes else COLUMN, self.prologue.code)
         return self._sections.setdefault((*place, span.bit_count(), span), Section(code, span, conditions, is_held))
 
     def _home(self, value: int, level: int) -> Section:
@@ -197,9 +219,7 @@ class Body:
         if home.is_held or home is self.prologue:
             self.held.append(access)
             function, *window = access.copy("read", "visit", "rows")
-            code.call("handOver<HardEvent::V_MTE2>", written=0)
-            code.call(function, access.staged(code), *window)
-            code.call("handOver<HardEvent::MTE2_V>", written=0)
+            home.reads.call(function, access.staged(code), *window)
         else:
             self.streamed.append(access)
         return access.staged(code) if access.dtype is I64 else access.unpack(code)
@@ -244,12 +264,15 @@ class Body:
 
         consumer = self._consumer(level - 1)
         code, source = consumer.code, self._get(instr.args[0], consumer).filled()
-        tile = code.fresh(type)
-        code.call("copyLanes", tile, source, "count", in_place=True)
-        column = code.fresh(type, COLUMN)
-        scratch = [code.fresh(INT, BLOCKS) for _ in range(2 if type == INT else 0)]
-        code.call(f"foldTile{kind}", *place, column, tile, *scratch, written=2 + len(scratch))
-        term = (column if home.code.room == COLUMN else tile, "visit.first", f"resultLanes({', '.join(place)})")
+        if self.kernel.reduced[-1] and type == FLOAT:
+            folded = code.fresh(FLOAT, COLUMN)
+            code.call(f"foldFloats{kind}", *place, code.fresh(BYTE).viewed(FLOAT), folded, source, written=2)
+        elif self.kernel.reduced[-1]:
+            folded, scratch = code.fresh(INT, COLUMN), [code.fresh(INT, BLOCKS), code.fresh(INT, BLOCKS)]
+            code.call(f"foldIntegers{kind}", *place, folded, source.copied(), *scratch, written=4)
+        else:
+            code.call(f"foldReducedRows{kind}", *place, folded := source.copied())
+        term = (folded, "visit", f"resultLanes({', '.join(place)})")
         if instr.prim == "reduce_sum" and type == FLOAT:
             excess = Lanes(home.code, FLOAT, Register(home.code.room, kept=True))
             code.call("accumulateSum", result, excess, home.code.fresh(MASK).viewed(BYTE), *term, written=4)
@@ -261,7 +284,7 @@ class Body:
         merge.code.call(f"mergePartials{kind}", result, code.fresh(type), *context, written=2)
         return result
 
-    def _add_to_total(self, operand: int, value: int) -> None:
+    def _add_to_column_sums(self, operand: int, value: int) -> None:
         consumer = self._consumer(self.last_pass)
         sums, terms = Lanes(consumer.code, FLOAT, Register(TILE, kept=True)), self._get(value, consumer).filled()
-        consumer.code.call("addToTotal", sums, terms, "walk", "visit", f"address{operand}")
+        consumer.code.call("addToColumnSums", sums, terms, "walk", "visit", f"address{operand}")

@@ -1,4 +1,4 @@
-"""A kernel leaves partial rows in place of each total, and an ordinary column reduction then adds them up.
+"""A kernel leaves partial rows in place of each column sum, and an ordinary column reduction then adds them up.
 
 Atomic additions would save that launch, but their order, and so the last bits, would differ from run to run.
 """
@@ -15,7 +15,7 @@ from npufuse.ir.prims import F32
 
 
 def closing_kernel(count: int) -> Kernel:
-    """Its operands are the partial rows of `count` totals, and then the totals."""
+    """Its operands are the partial rows of `count` column sums, and then the sums."""
     loads = [Instr("load", F32, (), index) for index in range(count)]
     sums = [Instr("reduce_sum", F32, (index,)) for index in range(count)]
     return Kernel(
@@ -25,21 +25,21 @@ def closing_kernel(count: int) -> Kernel:
         scalars=(),
         body=(*loads, *sums),
         stores=tuple(Store(index, index) for index in range(count, 2 * count)),
-        name="npufuse_totals",
+        name="npufuse_column_sums",
     )
 
 
 class PartialRows:
-    """As `addToTotal` in prelude/folds.h lays them out. Each starts on 512 bytes, so runs share no block."""
+    """As `addToColumnSums` in prelude/folds.h lays them out. Each starts on 512 bytes, so runs share no block."""
 
-    def __init__(self, totals: Sequence[Store], runs: int, columns: int) -> None:
+    def __init__(self, sums: Sequence[Store], runs: int, columns: int) -> None:
         pitch = round_up(columns, LANE_GROUP)
-        self._operands = [total.operand for total in totals]
-        self.nbytes = runs * pitch * F32.size  # For one total.
-        self.geometry = Geometry((runs, columns), ((pitch, 1),) * len(totals) + ((0, 1),) * len(totals))
+        self._operands = [store.operand for store in sums]
+        self.nbytes = runs * pitch * F32.size  # For one column sum.
+        self.geometry = Geometry((runs, columns), ((pitch, 1),) * len(sums) + ((0, 1),) * len(sums))
 
     def around(self, sweep: Launch, close: Launch, allocate: Callable[[int], torch.Tensor]) -> Launch:
-        """Runs `sweep` with the address of its partial rows for that of each total, and then the closing kernel."""
+        """Runs `sweep` with the address of its partial rows for that of each sum, and then the closing kernel."""
         operands, nbytes = self._operands, self.nbytes
 
         def launch(addresses: Sequence[int], scalars: Sequence[float]) -> int:

@@ -1,6 +1,7 @@
 """The float functions that have no instruction, or whose library version is too narrow or too coarse.
 
-They rest on Exp, Ln, Div and exact integer arithmetic, and need no fused multiply-add and no branch.
+They rest on Exp, Ln, Div and exact integer arithmetic, and hold whether or not a multiply-add rounds its product. The
+arguments that take most of the work, such as huge angles, are left to a branch that few tiles take.
 """
 
 import math
@@ -19,22 +20,28 @@ _ERFC = (
     0.225623499, 0.22664338, 0.200333705, 0.199946715, 0.0632899045, 0.113279868, 0.0606531569, -0.128488373,
     0.0387181842,
 )  # fmt: skip
+# Each is f(x) / x in powers of x^2, with the least relative error for its degree.
+_TANH = (1, -0.333296982, 0.130380279)  # 1.3e-7 up to 0.2.
+_SIN = (1, -0.166666567, 0.00833305653, -0.000198088458, 2.60401987e-06)  # Raised by 1e-7, so that its peak reaches 1.
+_ERF = (1, -0.33333047, 0.0999445164, -0.0234713137, 0.00379922222)  # Times 2 / sqrt(pi). 5e-8 up to sqrt(1/2).
+_ATANH = (1, 0.333333881, 0.199887792, 0.149356981)  # 9e-10 up to 0.172.
 
 
 def _polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
-    total = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
+    *lower, second, leading = coefficients
+    total = (x if leading == 1 else x * leading) + second
+    for coefficient in reversed(lower):
+        total = total.multiply_add(x, coefficient)
     return total
 
 
 def _head(x: Lanes) -> Lanes:
     """The first 12 bits. The product of two such numbers is exact."""
-    return (x >> 12 << 12).viewed(FLOAT)
+    return x.masked(-1 << 12)
 
 
 def _sign_bit(x: Lanes) -> Lanes:
-    return x >> 31 << 31
+    return x.viewed(INT).masked(1 << 31)
 
 
 def _clamp(x: Lanes, bound: float) -> Lanes:
@@ -64,16 +71,16 @@ def log1p(x: Lanes) -> Lanes:
 
 def tanh(x: Lanes) -> Lanes:
     square = x * x
-    is_small = square < 0.25**2
-    series = x * _polynomial(square, (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835))
     growth = (x.combine("Min", 10) * 2).apply("Exp")
-    return is_small.select(series, (growth - 1) / (growth + 1))
+    return (square < 0.2**2).select(x * _polynomial(square, _TANH), (growth - 1) / (growth + 1))
 
 
 def _tail(x: Lanes) -> Lanes:
-    """erfc(|x|)."""
-    t = 1 / (x.apply("Abs") * 0.4 + 1)
-    return _polynomial(t, _ERFC) * t * (-(x * x)).apply("Exp")
+    """erfc(|x|). The polynomial is in a multiple of t that makes its leading coefficient 1."""
+    scale = _ERFC[-1] ** (1 / len(_ERFC))
+    t = 2.5 * scale / (x.apply("Abs") + 2.5)
+    scaled = [coefficient / scale ** (n + 1) for n, coefficient in enumerate(_ERFC[:-1])]
+    return _polynomial(t, [*scaled, 1]) * t * (-(x * x)).apply("Exp")
 
 
 def erfc(x: Lanes) -> Lanes:
@@ -82,17 +89,21 @@ def erfc(x: Lanes) -> Lanes:
 
 
 def erf(x: Lanes) -> Lanes:
-    terms = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(8)]
-    return (x * x < 0.5).select(x * _polynomial(x * x, terms), (1 - _tail(x)) | _sign_bit(x))
+    series = x * _polynomial(x * x, [2 / math.sqrt(math.pi) * coefficient for coefficient in _ERF])
+    return (x * x < 0.5).select(series, (1 - _tail(x)) | _sign_bit(x))
 
 
 def _small_angle(x: Lanes) -> Lanes:
-    """|x| or, from 2^15 on, an angle below pi that differs from it by whole turns.
+    """|x| or, from 2^15 on, an angle below pi that differs from it by whole turns."""
+    return x.code.mended(x.apply("Abs"), lambda size: size, 2**15, _without_turns)
 
-    With |x| = m * 256^n for an m of at most 31 bits, 256^n radians are looked up in units of 2^-32 turns, so that the
+
+def _without_turns(size: Lanes) -> Lanes:
+    """The small angle for a size of any magnitude.
+
+    With size = m * 256^n for an m of at most 31 bits, 256^n radians are looked up in units of 2^-32 turns, so that the
     wrapping of an int32 product drops the whole turns.
     """
-    size = x.apply("Abs")
     units, fraction = size.code.constant(0, INT), size.like(0)
     for n in range(-1, 14):
         exact = _TURNS_PER_RADIAN * 2 ** (32 + 8 * n)
@@ -108,19 +119,19 @@ def _small_angle(x: Lanes) -> Lanes:
 def _shifted_sine(angle: Lanes, half_turns: Lanes, flips: Lanes) -> Lanes:
     """sin(angle - half_turns * pi), with the sign bit `flips` added."""
     for part in (*_PI_PARTS, math.pi - sum(_PI_PARTS)):
-        angle = angle - half_turns * part
-    sine = angle * _polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
+        angle = half_turns.multiply_add(-part, angle)
+    sine = _clamp(angle * _polynomial(angle * angle, _SIN), 1)
     return (sine.viewed(INT) + flips).viewed(FLOAT)
 
 
 def sin(x: Lanes) -> Lanes:
-    angle = _small_angle(x)
+    angle = x.code.shared(_small_angle, x)
     half_turns = (angle * (1 / math.pi)).cast(INT, "RINT")
     return _shifted_sine(angle, half_turns.cast(FLOAT, "RINT"), (half_turns << 31) + _sign_bit(x))
 
 
 def cos(x: Lanes) -> Lanes:
-    angle = _small_angle(x)
+    angle = x.code.shared(_small_angle, x)
     half_turns = (angle * (1 / math.pi)).cast(INT, "FLOOR")
     return _shifted_sine(angle, half_turns.cast(FLOAT, "RINT") + 0.5, (half_turns + 1) << 31)
 
@@ -128,38 +139,43 @@ def cos(x: Lanes) -> Lanes:
 def _long_logarithm(x: Lanes) -> tuple[Lanes, Lanes]:
     """ln(x) to 28 bits, as a head of 12 and the rest. An exponent near 88 magnifies any error that many times."""
     is_subnormal = x < 2.0**-126
-    bits = is_subnormal.select(x * 2.0**24, x).viewed(INT)
-    exponent = ((bits + (0x3F800000 - 0x3F3504F3)) >> 23) - 127  # This leaves m between sqrt(1/2) and sqrt(2).
-    m = (bits - (exponent << 23)).viewed(FLOAT)
-    twos = exponent.cast(FLOAT, "RINT") + is_subnormal.select(x.like(-24), 0)
+    bits = is_subnormal.select((x * 2.0**24).viewed(INT) - (24 << 23), x.viewed(INT))  # Its exponent may be negative.
+    exponent = (bits - 0x3F3504F3).masked(-1 << 23)  # This leaves m between sqrt(1/2) and sqrt(2).
+    m, twos = (bits - exponent).viewed(FLOAT), exponent.cast(FLOAT, "RINT") * 2.0**-23
 
     # ln(m) = 2 atanh(s), where s = (m - 1) / (m + 1).
     below, above = m - 1, m + 1
     s_head, above_head = _head(below / above), _head(above)
     s_rest = (below - s_head * above_head - s_head * (m - (above_head - 1))) / above
     s = s_head + s_rest
-    series = s * (s * s) * _polynomial(s * s, [2 / n for n in (3, 5, 7, 9, 11)])
-    rest = s_rest * 2 + twos * (math.log(2) - _LN2_HEAD) + series
-    head = _head(twos * _LN2_HEAD + s_head * 2 + rest)
-    return head, twos * _LN2_HEAD - head + s_head * 2 + rest
+    series = s * (s * s) * _polynomial(s * s, [2 * coefficient for coefficient in _ATANH[1:]])
+    rest = twos.multiply_add(math.log(2) - _LN2_HEAD, s_rest.multiply_add(2, series))
+    whole_part, doubled = twos * _LN2_HEAD, s_head * 2
+    head = _head(whole_part + doubled + rest)
+    return head, whole_part - head + doubled + rest
 
 
 def power(x: Lanes, y: Lanes) -> Lanes:
     size = x.apply("Abs")
-    is_ordinary = (size > 0) & (size < math.inf)
     head, rest = _long_logarithm(size)
     bounded = _clamp(y, 2.0**35)  # Enough to overflow from the float next to 1.
-    large = _head(bounded) * head
-    small = (bounded - _head(bounded)) * head + bounded * rest
+    y_head = _head(bounded)
+    large, small = y_head * head, (bounded - y_head) * head + bounded * rest
     exponent = (large + small).combine("Min", _LARGEST_EXPONENT)  # Past it, the correction overflows.
-    correction = _clamp(small - (exponent - large), 2.0**-16) + 1
-    result = is_ordinary.select(exponent, y * size.apply("Ln")).apply("Exp") * correction
+    usual = exponent.apply("Exp") * (_clamp(small - (exponent - large), 2.0**-16) + 1)
 
-    is_whole, half = y.cast(FLOAT, "TRUNC").eq(y), y * 0.5
-    is_odd = is_whole & ~half.cast(FLOAT, "TRUNC").eq(half)
-    result = is_odd.select(result | _sign_bit(x), result)
-    result = (is_ordinary & (x < 0) & ~is_whole).select(x.like(math.nan), result)
-    return (y.eq(0) | x.eq(1)).select(x.like(1), y.eq(1).select(x, result))
+    def for_any_base(result: Lanes) -> Lanes:
+        is_ordinary = (size > 0) & (size < math.inf)
+        result = is_ordinary.select(result, (y * size.apply("Ln")).apply("Exp"))
+        is_whole, half = y.cast(FLOAT, "TRUNC").eq(y), y * 0.5
+        is_odd = is_whole & ~half.cast(FLOAT, "TRUNC").eq(half)
+        result = is_odd.select(result | _sign_bit(x), result)
+        result = (is_ordinary & (x < 0) & ~is_whole).select(x.like(math.nan), result)
+        return y.eq(0).select(x.like(1), result)
+
+    # The logarithm is finite just where the base is positive and finite.
+    result = x.code.mended(usual, lambda _: x.apply("Ln").apply("Abs"), math.inf, for_any_base)
+    return x.eq(1).select(x.like(1), y.eq(1).select(x, result))
 
 
 def _decompose(size: Lanes) -> tuple[Lanes, Lanes]:

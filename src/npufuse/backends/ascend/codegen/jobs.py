@@ -11,8 +11,8 @@ from math import prod
 
 from npufuse.backends.ascend.codegen import parameters
 from npufuse.backends.ascend.codegen.body import Body
+from npufuse.backends.ascend.codegen.footprint import Footprint
 from npufuse.backends.ascend.codegen.tiling import choose_tiling
-from npufuse.backends.ascend.codegen.vector import Room
 from npufuse.backends.sizes import divide_up
 from npufuse.ir.kernel import Geometry
 
@@ -52,7 +52,7 @@ class Table:
         return self._head + self._pack(*addresses[self._addresses], *scalars[self._scalars])
 
 
-def tables(body: Body, footprint: Room, geometries: Sequence[Geometry], cores: int) -> Iterator[Table]:
+def tables(body: Body, footprint: Footprint, geometries: Sequence[Geometry], cores: int) -> Iterator[Table]:
     kernel = body.kernel
     sizes = [prod(geometry.sizes) for geometry in geometries]
     block_size = divide_up(sum(sizes), cores * _ROUNDS)

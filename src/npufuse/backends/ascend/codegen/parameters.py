@@ -3,6 +3,7 @@
 import struct
 
 from npufuse.backends.ascend.codegen.body import Body
+from npufuse.backends.ascend.codegen.footprint import Spacing
 from npufuse.backends.ascend.codegen.tiling import Tiling
 from npufuse.backends.ascend.codegen.vector import LANE_GROUP
 from npufuse.backends.sizes import round_up
@@ -11,7 +12,7 @@ from npufuse.ir.kernel import Geometry, Kernel, Stride
 # The fields of `LoopAxis` and `TileWalk` in prelude/walk.h that come from the host, in their order there.
 AXIS_FIELDS = ("size", "extent", "tiles", "pace")
 WALK_FIELDS = (
-    *("rowAxis", "rows", "pitch", "jobs", "sweeps", "parts"),
+    *("rowAxis", "rows", "pitch", *Spacing._fields, "jobs", "sweeps", "parts"),
     *("runs", "partials", "firstPass", "passes", "closing"),
 )
 
@@ -54,7 +55,7 @@ def launches(body: Body, geometry: Geometry, tiling: Tiling) -> list[tuple[int, 
         shared += [strides[axis] for axis in axes] + [0 if row_axis is None else strides[row_axis]]
     for axis in zip(geometry.sizes, tiling.extents, tiling.tiles, tiling.paces, strict=True):
         shared += axis
-    shared += [0 if row_axis is None else 1 << row_axis, tiling.rows, tiling.pitch, tiling.jobs]
+    shared += [0 if row_axis is None else 1 << row_axis, tiling.rows, tiling.pitch, *tiling.spacing, tiling.jobs]
 
     def launch(sweeps: int, cores: int, first_pass: int, passes: int, closing: bool) -> tuple[int, bytes]:
         numbers = [*shared, sweeps, cores, tiling.runs, parts if parts > 1 else 0, first_pass, passes, closing]

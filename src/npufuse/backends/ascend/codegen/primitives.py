@@ -56,7 +56,7 @@ PRIMITIVES: dict[str, Callable[..., Lanes]] = {
     "or": operator.or_,
     "xor": lambda a, b: (a | b) & ~(a & b),
     "not": operator.invert,
-    "fma": lambda a, b, c: a * b + c,
+    "fma": Lanes.multiply_add,
     "where": Lanes.select,
 }
 

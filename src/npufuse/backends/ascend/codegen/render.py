@@ -7,9 +7,10 @@ from pathlib import Path
 
 from npufuse.backends.ascend.codegen.access import Access
 from npufuse.backends.ascend.codegen.body import Body, Section
-from npufuse.backends.ascend.codegen.buffers import INPUTS, OUTPUTS, QUEUE_BUFFERS, TEMPORARIES, Buffers
+from npufuse.backends.ascend.codegen.buffers import Buffers
+from npufuse.backends.ascend.codegen.footprint import INPUTS, OUTPUTS, TEMPORARIES, THIRDS, Area
 from npufuse.backends.ascend.codegen.parameters import AXIS_FIELDS, WALK_FIELDS, declarations, numbers, takes_jobs
-from npufuse.backends.ascend.codegen.vector import C_TYPES, TILE, Room, Tensor
+from npufuse.backends.ascend.codegen.vector import C_TYPES, IF, TILE, Room, Tensor
 from npufuse.ir.kernel import Kernel
 
 _PRELUDE = Path(__file__).with_name("prelude")
@@ -34,14 +35,17 @@ def render(body: Body, buffers: Buffers) -> str:
         "// Each round starts to read the next tile, then computes the one that the round before it read.",
         *block("for (int64_t number = 0; number <= walk.visits; ++number)", loop),
     ]
-    needs = {
-        "jobs.h": takes_jobs(kernel),
-        "lanes.h": bool(body.instructions & {"fillIota", "transposeTile"}),
-        "folds.h": bool(body.reductions or kernel.column_sums),
-    }
     parameters = declarations(kernel) + ([["GM_ADDR table"]] if takes_jobs(kernel) else [])
-    helpers = prelude(*(name for name, is_needed in needs.items() if is_needed))
-    return helpers + render_function("__vector__", kernel.name, parameters, lines)
+    headers = [*helpers(body), *(["jobs.h"] if takes_jobs(kernel) else [])]
+    return prelude(*headers) + render_function("__vector__", kernel.name, parameters, lines)
+
+
+def helpers(body: Body) -> Iterator[str]:
+    """The parts of the prelude that only some bodies need."""
+    if body.instructions & {"fillIota", "transposeTile"}:
+        yield "lanes.h"
+    if body.reductions or body.kernel.column_sums or IF in body.instructions:
+        yield "folds.h"
 
 
 def _job(kernel: Kernel) -> Iterator[str]:
@@ -57,9 +61,9 @@ def _job(kernel: Kernel) -> Iterator[str]:
 @cache
 def prelude(*further: str) -> str:
     """The helpers that the instructions call. They are part of the text, since the device compiles it from memory."""
-    helpers = "\n".join((_PRELUDE / name).read_text() for name in ("walk.h", "tiles.h", *further))
+    text = "\n".join((_PRELUDE / name).read_text() for name in ("walk.h", "tiles.h", *further))
     return (
-        f'#include "kernel_operator.h"\n\nusing namespace AscendC;\n\nnamespace npufuse {{\n\n{helpers}\n'
+        f'#include "kernel_operator.h"\n\nusing namespace AscendC;\n\nnamespace npufuse {{\n\n{text}\n'
         "}  // namespace npufuse\n\nusing namespace npufuse;\n\n"
     )
 
@@ -82,15 +86,20 @@ def render_walk(body: Body) -> Iterator[str]:
 def render_setup(body: Body, buffers: Buffers) -> Iterator[str]:
     """What comes once, before the first visit: the buffers, and the values that all tiles share."""
     yield "TPipe pipe;"
-    for area, queue, position, depth in ((INPUTS, "inputQueue", "VECIN", 2), (OUTPUTS, "outputQueue", "VECOUT", 1)):
-        if area in buffers.areas:
-            yield f"TQue<TPosition::{position}, {depth}> {queue};"
-            yield f"pipe.InitBuffer({queue}, {QUEUE_BUFFERS}, {_bytes(buffers.areas[area])});"
-    if TEMPORARIES in buffers.areas:
-        yield "TBuf<TPosition::VECCALC> scratch;"
-        yield f"pipe.InitBuffer(scratch, {_bytes(buffers.areas[TEMPORARIES])});"
-        yield f"const LocalTensor<uint8_t> {TEMPORARIES} = scratch.Get<uint8_t>();"
-        yield from _views(buffers, TEMPORARIES)
+    for third in range(len(THIRDS)):  # A TPipe lays its buffers one after another.
+        for area in sorted(area for area in buffers.areas if area.third == third):
+            size = f"walk.padded({_bytes(buffers.areas[area])})"
+            if area.kind == TEMPORARIES:
+                yield f"TBuf<TPosition::VECCALC> scratch{third};"
+                yield f"pipe.InitBuffer(scratch{third}, {size});"
+                yield f"const LocalTensor<uint8_t> {area} = scratch{third}.Get<uint8_t>();"
+            else:
+                yield f"TQue<TPosition::{'VECIN, 2' if area.kind == INPUTS else 'VECOUT, 1'}> {area}Queue;"
+                yield f"pipe.InitBuffer({area}Queue, {area.copies}, {size});"
+        if any(area.third > third for area in buffers.areas):
+            yield f"TBuf<TPosition::VECCALC> unused{third};"
+            yield f"if (walk.gap{third}) pipe.InitBuffer(unused{third}, static_cast<uint32_t>(walk.gap{third}));"
+    yield from _views(buffers, TEMPORARIES)
 
     for index, dtype in enumerate(body.kernel.scalars):
         convert = "floatWithBits" if dtype.is_float else f"static_cast<{C_TYPES[dtype]}>"
@@ -103,55 +112,55 @@ def render_setup(body: Body, buffers: Buffers) -> Iterator[str]:
 
 def render_fetch(body: Body, buffers: Buffers, visit: str) -> Iterator[str]:
     """Starts to read the streamed operands of the `Visit` with that name."""
-    if body.streamed:
-        yield f"const LocalTensor<uint8_t> {INPUTS} = inputQueue.AllocTensor<uint8_t>();"
-        for access in body.streamed:
-            is_needed = f"{visit}.reaches({access.level})" if access.level else ""
-            yield _copy("read", access, visit, is_needed, buffers)
-        yield f"inputQueue.EnQue({INPUTS});"
+    areas = _areas(buffers, INPUTS)
+    yield from (f"const LocalTensor<uint8_t> {area} = {area}Queue.AllocTensor<uint8_t>();" for area in areas)
+    for access in body.streamed:
+        yield _copy("read", access, visit, f"{visit}.reaches({access.level})" if access.level else "", buffers)
+    yield from (f"{area}Queue.EnQue({area});" for area in areas)
 
 
 def render_visit(body: Body, buffers: Buffers) -> Iterator[str]:
     """Computes the tile `visit` from the oldest fetch, and starts to write its results."""
-    if body.streamed:
-        yield f"LocalTensor<uint8_t> {INPUTS} = inputQueue.DeQue<uint8_t>();"
-        yield from _views(buffers, INPUTS)
-    if body.kernel.stores:
-        yield f"LocalTensor<uint8_t> {OUTPUTS} = outputQueue.AllocTensor<uint8_t>();"
-        yield from _views(buffers, OUTPUTS)
+    for kind, take in ((INPUTS, "DeQue"), (OUTPUTS, "AllocTensor")):
+        yield from (f"LocalTensor<uint8_t> {area} = {area}Queue.{take}<uint8_t>();" for area in _areas(buffers, kind))
+        yield from _views(buffers, kind)
     for index, section in enumerate(body.sections):
         statements = list(buffers.statements(section.code))
         if statements:
             conditions = section.conditions + [f"walk.moved(visit, {section.span}, held{index})"] * section.is_held
             yield from block(_guard(" && ".join(conditions)), [_extent(section), *statements])
-    if body.streamed:
-        yield f"inputQueue.FreeTensor({INPUTS});"
-    if body.kernel.stores:
-        yield from _writes(body, buffers)
+    yield from (f"{area}Queue.FreeTensor({area});" for area in _areas(buffers, INPUTS))
+    yield from _writes(body, buffers)
 
 
 def _writes(body: Body, buffers: Buffers) -> Iterator[str]:
-    yield f"outputQueue.EnQue({OUTPUTS});"
-    yield f"{OUTPUTS} = outputQueue.DeQue<uint8_t>();"
+    areas = _areas(buffers, OUTPUTS)
+    for area in areas:
+        yield f"{area}Queue.EnQue({area});"
+        yield f"{area} = {area}Queue.DeQue<uint8_t>();"
     is_due = f"visit.consumes({body.last_pass})" if body.kernel.reduced_mask else ""
     yield from (_copy("write", access, "visit", is_due, buffers) for access in body.element_stores)
     yield from (_copy("write", access, "visit", "visit.closes", buffers) for access in body.row_stores)
-    yield f"outputQueue.FreeTensor({OUTPUTS});"
+    yield from (f"{area}Queue.FreeTensor({area});" for area in areas)
 
 
 def block(head: str, lines: Iterable[str]) -> list[str]:
     return [f"{head} {{".lstrip(), *(f"  {line}" for line in lines), "}"]
 
 
-def _views(buffers: Buffers, area: str) -> Iterator[str]:
+def _areas(buffers: Buffers, kind: str) -> list[Area]:
+    return sorted(area for area in buffers.areas if area.kind == kind)
+
+
+def _views(buffers: Buffers, kind: str) -> Iterator[str]:
     for name, tensor in buffers.variables.items():
-        if buffers.place(tensor.register)[0] == area:
+        if buffers.place(tensor.register)[0].kind == kind:
             yield f"const LocalTensor<{tensor.type}> {name} = {_view(tensor, buffers)};"
 
 
 def _view(tensor: Tensor, buffers: Buffers) -> str:
-    area, offset = buffers.place(tensor.register)
-    return f"viewOf<{tensor.type}>({area}, {_bytes(offset)})"
+    area, offset, is_skewed = buffers.place(tensor.register)
+    return f"viewOf<{tensor.type}>({area}, {_bytes(offset)}{' + 256 * walk.skews' if is_skewed else ''})"
 
 
 def _copy(verb: str, access: Access, visit: str, condition: str, buffers: Buffers) -> str:

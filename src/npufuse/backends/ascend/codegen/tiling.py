@@ -1,33 +1,40 @@
 """Cuts one geometry into tiles that fit on chip, and shares them among the cores.
 
-Each candidate is priced by the memory traffic of its busiest core, in bytes. The prices below follow the vendor's
-guidance on transfer sizes. None of them has been measured.
+Each candidate is priced by the cycles of its busiest core, with the time model's rates. Short and scattered transfers
+are priced higher than that model has them, on the vendor's guidance.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
-from npufuse.backends.ascend.codegen.body import Access, Body
-from npufuse.backends.ascend.codegen.buffers import CAPACITY
-from npufuse.backends.ascend.codegen.vector import LANE_GROUP, Room
+from npufuse.backends.ascend.codegen.access import Access
+from npufuse.backends.ascend.codegen.body import Body
+from npufuse.backends.ascend.codegen.footprint import Footprint, Spacing
+from npufuse.backends.ascend.codegen.vector import LANE_GROUP
+from npufuse.backends.ascend.rates import INSTRUCTION_CYCLES, REPEAT_LANES, Chip
 from npufuse.backends.sizes import divide_up, round_up
 from npufuse.ir.kernel import Geometry
 
-MAX_ROWS = 248  # An instruction repeats at most 255 times: once for each row, or for each 64 lanes of one.
+MAX_ROWS = 248  # An instruction repeats at most 255 times: once for each row, or for each 64 lanes of a tile.
 MAX_COLUMNS = 127 * LANE_GROUP
-# The terms of a total that are added one after another. So few stay within a part in a million, and a compensated sum
-# would keep a second tile on chip.
+# The terms of a column sum that are added one after another. So few stay within a part in a million, and a
+# compensated sum would keep a second tile on chip.
 MAX_RUN = 64
 _BLOCK_BYTES = 32
 _LONGEST_GAP = 2**32 - 1
 _TRANSPOSE_SIDE = 16
 
+# These prices are in bytes.
 _SHORTEST_TILE = 8 << 10  # A shorter transfer of a tile is taken to last as long as this one.
 _TRANSFER_PRICE = 2 << 10
 _ROW_PRICE = 128  # For each further run of a transfer that is not contiguous.
 _LAUNCH_PRICE = 1 << 20
+_BYTES_PER_CYCLE = Chip().core_bytes_per_cycle(Chip().cores)
+# A tile that leaves no room to keep banks apart has conflicts, and must be this many times cheaper otherwise.
+_WITHOUT_THIRDS, _WITHOUT_SKEWS = 1.07, 1.25
 
 
 class Tiling(NamedTuple):
@@ -41,23 +48,25 @@ class Tiling(NamedTuple):
     sweeps: int
     teams: int  # Each takes consecutive jobs.
     parts: int  # The cores in a team. More than one share the sweeps of a job, with a launch for each pass.
+    spacing: Spacing = Spacing()
 
     @property
     def runs(self) -> int:
-        """The partial rows of each total. A core's sums outlast a job only if the next tile has the same columns."""
+        """The partial rows of each column sum. A core's sums outlast a job only if the next has the same columns."""
         return self.jobs if self.sweeps > 1 else self.teams * divide_up(self.jobs, self.teams * MAX_RUN)
 
 
-def choose_tiling(body: Body, footprint: Room, geometry: Geometry, cores: int, prefer_split: bool) -> Tiling:
+def choose_tiling(body: Body, footprint: Footprint, geometry: Geometry, cores: int, prefer_split: bool) -> Tiling:
     planner = _Planner(body, footprint, geometry, cores)
-    return min(
-        planner.candidates(),
+    best = min(
+        dict.fromkeys(planner.candidates()),
         key=lambda tiling: (prefer_split and tiling.parts == 1, planner.price(tiling), tiling.teams * tiling.parts),
     )
+    return best._replace(spacing=footprint.spacing(best.rows, best.pitch))
 
 
 class _Planner:
-    def __init__(self, body: Body, footprint: Room, geometry: Geometry, cores: int) -> None:
+    def __init__(self, body: Body, footprint: Footprint, geometry: Geometry, cores: int) -> None:
         self.body, self.footprint, self.cores = body, footprint, cores
         self.sizes, self.strides = geometry.sizes, geometry.strides
         self.reduced, self.last = body.kernel.reduced, body.kernel.rank - 1
@@ -77,15 +86,23 @@ class _Planner:
         fewest = 1 if across is None else self.alignment
         step = LANE_GROUP if across is None else self.alignment
         widths = range(step, MAX_COLUMNS + 1, step)
-        widest = step * bisect_right(widths, False, key=lambda width: not self._fits(fewest, width))
-        limits = [widest] + [1 << power for power in range(13, 4, -1) if 1 << power < widest]
+        rooms = self.footprint.fits_apart, self.footprint.fits_skewed, self.footprint.fits
+        widest = (step * bisect_right(widths, False, key=partial(self._overflows, fits, fewest)) for fits in rooms)
+        limits = list(filter(None, widest))
+        limits += [1 << power for power in range(13, 4, -1) if 1 << power < limits[-1]]
         for width in dict.fromkeys(self._extent(self.last, divide_up(self.sizes[-1], limit)) for limit in limits):
-            stackable: list[int | None] = [axis for axis in range(self.last) if self._can_stack(axis, width)]
-            for row_axis in (stackable or [None]) if across is None else [across]:
-                extents = [1] * self.last + [width]
-                if row_axis is not None:
-                    extents[row_axis] = self._extent(row_axis, divide_up(self.sizes[row_axis], self._most_rows(width)))
-                yield from self._shares(extents, row_axis)
+            stackable = [axis for axis in range(self.last) if self._can_stack(axis, width)]
+            if across is None and not stackable:
+                yield from self._shares([1] * self.last + [width], None)
+                continue
+            heights = list(filter(None, (self._most_rows(fits, width) for fits in rooms)))
+            if prod(self.sizes) < 4 * self.cores * heights[0] * width:  # A core's pipes overlap only between tiles.
+                heights += [heights[0] // 2, heights[0] // 4]
+            for row_axis in stackable if across is None else [across]:
+                for pieces in {divide_up(self.sizes[row_axis], height) for height in heights if height}:
+                    extents = [1] * self.last + [width]
+                    extents[row_axis] = self._extent(row_axis, pieces)
+                    yield from self._shares(extents, row_axis)
 
     def _padded(self, rows: int, width: int) -> tuple[int, int]:
         """The rows and the pitch on chip. A transposition takes 16 lines at once, and odd strides part their banks."""
@@ -94,19 +111,22 @@ class _Planner:
             return rows, round_up(width, unit)
         return (divide_up(rows, unit) | 1) * unit, (divide_up(width, unit) | 1) * unit
 
-    def _fits(self, rows: int, width: int) -> bool:
+    def _overflows(self, fits: Callable[[int, int], bool], rows: int, width: int) -> bool:
         rows, pitch = self._padded(rows, width)
-        return rows <= MAX_ROWS and self.footprint.bytes(rows, pitch) <= CAPACITY
+        return rows > MAX_ROWS or rows * pitch > MAX_COLUMNS or not fits(rows, pitch)
 
     def _extent(self, axis: int, pieces: int) -> int:
         extent = divide_up(self.sizes[axis], pieces)
         if axis == self.last:  # Long rows are cut at 512 bytes, where transfers are fastest.
             is_long = extent > 8 * LANE_GROUP and self.body.transposed_axis is None
             extent = round_up(extent, LANE_GROUP if is_long else self.alignment)
+        elif axis == self.body.transposed_axis:
+            extent = round_up(extent, self.alignment)
         return min(extent, self.sizes[axis])
 
-    def _most_rows(self, width: int) -> int:
-        return bisect_right(range(1, MAX_ROWS + 1), False, key=lambda rows: not self._fits(rows, width))
+    def _most_rows(self, fits: Callable[[int, int], bool], width: int) -> int:
+        heights = range(1, min(MAX_ROWS, MAX_COLUMNS // width) + 1)
+        return bisect_right(heights, False, key=lambda rows: self._overflows(fits, rows, width))
 
     def _can_stack(self, axis: int, width: int) -> bool:
         """Whether one copy can take several rows. Its gap between rows has 32 bits and no sign."""
@@ -161,12 +181,28 @@ class _Planner:
         total += sum(self._transfer(each, tiling) * jobs for each in body.row_stores)
         partial_rows = divide_up(tiling.runs, tiling.teams) * divide_up(tiling.sweeps, tiling.parts)
         total += len(body.kernel.column_sums) * partial_rows * (_TRANSFER_PRICE + 2 * 4 * tiling.extents[-1])
-        for access in body.held:
-            moving = [at for at, axis in enumerate(self.order) if access.span >> axis & 1 and tiling.tiles[axis] > 1]
-            reuse = prod(tiling.tiles[axis] for axis in self.order[max(moving, default=-1) + 1 :])
-            reads = divide_up(visits, reuse) * (passes(access) if reuse < tiling.sweeps else 1)
-            total += self._transfer(access, tiling) * reads
-        return total + _LAUNCH_PRICE * (body.last_pass + bool(body.row_stores)) * (tiling.parts > 1)
+        waiting = sum(
+            self._transfer(each, tiling) * self._reads(each, tiling, visits, passes(each)) for each in body.held
+        )
+
+        instructions, cycles = body.work
+        visits *= 1 if tiling.sweeps == 1 else body.last_pass + 1
+        computing = visits * (instructions * INSTRUCTION_CYCLES + cycles * tiling.rows * tiling.pitch / REPEAT_LANES)
+        moving = total / _BYTES_PER_CYCLE
+        launches = body.last_pass + bool(body.row_stores) if tiling.parts > 1 else 0
+        # The two overlap, but for one visit.
+        overlapped = max(moving, computing) + min(moving, computing) / visits
+        if not self.footprint.fits_apart(tiling.rows, tiling.pitch):
+            overlapped *= _WITHOUT_THIRDS if self.footprint.spacing(tiling.rows, tiling.pitch).skews else _WITHOUT_SKEWS
+        return overlapped + (waiting + launches * _LAUNCH_PRICE) / _BYTES_PER_CYCLE
+
+    def _reads(self, held: Access, tiling: Tiling, visits: int, passes: int) -> int:
+        """How often a core reads a held operand. Its share may start amid the tiles that one read serves."""
+        moving = [at for at, axis in enumerate(self.order) if held.span >> axis & 1 and tiling.tiles[axis] > 1]
+        reuse = prod(tiling.tiles[axis] for axis in self.order[max(moving, default=-1) + 1 :])
+        distinct, cores = prod(tiling.tiles) // reuse, tiling.teams * tiling.parts
+        straddles = reuse > 1 and bool(cores % distinct and distinct % cores)
+        return (divide_up(visits, reuse) + straddles) * (passes if reuse < tiling.sweeps else 1)
 
     def _transfer(self, access: Access, tiling: Tiling) -> int:
         width = tiling.extents[-1] if access.is_tile else 1

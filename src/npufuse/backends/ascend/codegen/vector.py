@@ -1,10 +1,13 @@
 """Straight-line vector instructions over registers that have no address yet, written with Python's operators."""
 
 import math
+import re
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from npufuse.backends.ascend.rates import REPEAT_CYCLES, REPEAT_LANES
 from npufuse.backends.sizes import divide_up
 from npufuse.ir.prims import BF16, BOOL, F16, F32, I32, I64
 
@@ -17,6 +20,9 @@ _LANE_BITS = {FLOAT: 32, INT: 32, _UNSIGNED: 32, LONG: 64, HALF: 16, C_TYPES[BF1
 
 LANE_GROUP = 128  # `laneGroup` in prelude/walk.h.
 
+# The calls between these two run only for a tile in which some lane has reached a bound (prelude/folds.h).
+IF, END = "anyReaches", "}"
+
 
 class Room(NamedTuple):
     """Bytes on chip, as `TileWalk::bytes` in prelude/walk.h takes them."""
@@ -24,21 +30,24 @@ class Room(NamedTuple):
     per_lane_group: int = 0
     per_row_group: int = 0
     per_eight_rows: int = 0
+    fixed: int = 0
 
     def plus(self, other: "Room", times: int = 1) -> "Room":
         return Room(*(own + times * added for own, added in zip(self, other, strict=True)))
 
-    def bytes(self, rows: int, pitch: int) -> int:
+    def bytes(self, rows: int, pitch: int, skews: int = 0) -> int:
         return (
-            self.per_lane_group * divide_up(rows * pitch, LANE_GROUP)
+            self.per_lane_group * (divide_up(rows * pitch, LANE_GROUP) + skews)
             + self.per_row_group * divide_up(rows, LANE_GROUP)
             + self.per_eight_rows * divide_up(rows, 8)
+            + self.fixed
         )
 
 
 TILE = Room(per_lane_group=4 * LANE_GROUP)
 COLUMN = Room(per_row_group=4 * LANE_GROUP)
 BLOCKS = Room(per_eight_rows=8 * 32)  # One block for each row.
+_BLOCK = Room(fixed=32)
 
 
 @dataclass(eq=False)
@@ -62,12 +71,23 @@ class Call(NamedTuple):
     def registers(self) -> list[Register]:
         return [each.register for each in self.arguments if isinstance(each, Tensor)]
 
+    @property
+    def rate(self) -> float:
+        """The cycles of one repeat."""
+        return REPEAT_CYCLES.get("GatherMask" if self.function in ("evenLanes", "oddLanes") else self.function, 1)
+
+    @property
+    def cycles(self) -> float:
+        """For 64 lanes of a tile, with no bank conflict."""
+        return self.rate * max([each.room.per_lane_group for each in self.registers], default=0) / TILE.per_lane_group
+
 
 @dataclass(eq=False)
 class Code:
     """Instructions over one tile or one column. The C variable `count` holds its lanes, in whole lane groups."""
 
     room: Room
+    prologue: "Code | None" = None  # The code that runs once, before this.
     count: str = "count"
     calls: list[Call] = field(default_factory=list)
     _results: dict[tuple[object, ...], "Lanes"] = field(default_factory=dict)
@@ -78,7 +98,17 @@ class Code:
 
     def over(self, room: Room, count: str) -> "Code":
         """The same sequence, for instructions that cover other lanes."""
-        return replace(self, room=room, count=f"static_cast<int32_t>({count})")
+        return replace(self, room=room, prologue=None, count=f"static_cast<int32_t>({count})")
+
+    @property
+    def usual_calls(self) -> list[Call]:
+        """Those that every tile takes, if no copy of a dying value has to be made."""
+        calls, is_rare = [], False
+        for call in self.calls:
+            if not is_rare and not (call.function == "copyLanes" and call.in_place):
+                calls.append(call)
+            is_rare = call.function == IF or (is_rare and call.function != END)
+        return calls
 
     def fresh(self, type: str, room: Room | None = None) -> "Lanes":
         own = Room(*(size * _LANE_BITS[type] // 32 for size in self.room))
@@ -92,6 +122,35 @@ class Code:
             self.call(function, self._results[key], *arguments, in_place=in_place)
         return self._results[key]
 
+    def shared(self, function: "Function", x: "Lanes") -> "Lanes":
+        """`function(x)`, written only for the first who asks."""
+        if (function, x) not in self._results:
+            self._results[function, x] = function(x)
+        return self._results[function, x]
+
+    def block(self, scalar: "Lanes") -> "Lanes":
+        """One block full of a scalar. With strides of 0 it serves an instruction that takes no scalar, at no cost."""
+        key = ("block", scalar.type, scalar.source)
+        if key not in self._results:
+            self._results[key] = Lanes(self, scalar.type, Register(_BLOCK, kept=True))
+            self.call("Duplicate", self._results[key], scalar, "8")
+        return self._results[key]
+
+    def mended(self, usual: "Lanes", measure: "Function", bound: float, mend: "Function") -> "Lanes":
+        """`usual` or, in a tile where `measure(usual)` is anywhere NaN or not below `bound`, `mend(usual)`.
+
+        That must leave the other lanes as they are, so that no value depends on the tiling.
+        """
+        result, scratch = usual.copied(), (self.fresh(BYTE).viewed(FLOAT), self.fresh(FLOAT, COLUMN))
+        shape = ("rows", "visit.columns", "walk.pitch") if self.room == TILE else ("1", "rows", "laneGroup")
+        self.call(IF, *scratch, measure(result), result.like(bound), *shape, written=2)
+        known = dict(self._results)
+        self.call("copyLanes", result, mend(result), self.count)
+        self._results.clear()  # What the branch has computed may not exist after it.
+        self._results.update(known)
+        self.call(END, written=0)
+        return result
+
     def constant(self, number: float, type: str) -> "Lanes":
         if type == INT:
             return Lanes(self, type, f"int32_t({(int(number) + 2**31) % 2**32 - 2**31})")
@@ -101,6 +160,16 @@ class Code:
         return Lanes(self, type, text if type == FLOAT else f"{type}({text})")
 
 
+def _against_block(source: int, lanes: int = REPEAT_LANES) -> tuple[str, ...]:
+    """The mask, repeats and strides of an instruction whose source with this number is one block."""
+    moves = ", ".join("0" if index == source else "{0}" for index in range(2))
+    strides = f"BinaryRepeatParams(1, {moves.format(1)}, 8, {moves.format(8)})"
+    return f"uint64_t({lanes})", "uint8_t(count / repeatLanes)", strides
+
+
+Function = Callable[["Lanes"], "Lanes"]
+
+_INT_CONSTANT = re.compile(r"int32_t\((-?\d+)\)")
 _MIRRORED = {"LT": "GT", "LE": "GE", "EQ": "EQ", "GT": "LT", "GE": "LE"}
 
 
@@ -136,6 +205,12 @@ class Lanes:
         self.code.call("Duplicate", result, self, self.code.count)
         return result
 
+    def copied(self) -> "Lanes":
+        """For an instruction to overwrite. The copy is dropped if this is the value's last use."""
+        result = self.code.fresh(self.type)
+        self.code.call("copyLanes", result, self.filled(), self.code.count, in_place=True)
+        return result
+
     def viewed(self, type: str) -> "Lanes":
         return replace(self.filled(), type=type)
 
@@ -165,12 +240,43 @@ class Lanes:
         """`chosen` where this mask is set. The instruction takes only floats, but moves their bits untouched."""
         other = chosen.like(other)
         if chosen.type == INT:
-            return self.select(chosen.viewed(FLOAT), other.viewed(FLOAT)).viewed(INT)
+            return self.select(chosen._as_float(), other._as_float()).viewed(INT)
         if chosen.is_scalar and not other.is_scalar:
             return (~self).select(other, chosen)
         mode = f"SELMODE::VSEL_TENSOR_{'SCALAR' if other.is_scalar else 'TENSOR'}_MODE"
         operands = self.viewed(BYTE), chosen.filled(), other
         return self.code.compute("Select", chosen.type, *operands, mode, self.code.count)
+
+    def multiply_add(self, factor: "Lanes | float", term: "Lanes | float") -> "Lanes":
+        """The vendor does not say how often this rounds. With three tiles to read it would gain nothing."""
+        code, term = self.code, self.like(term)
+        a, b = (self.like(factor), self) if self.is_scalar else (self, self.like(factor))
+        if b.is_scalar and not a.is_scalar and not term.is_scalar:
+            result = term.copied()
+            code.call("Axpy", result, a, b, code.count)
+        elif term.is_scalar and not b.is_scalar and code.prologue:
+            result = a.copied()
+            code.call("FusedMulAdd", result, b, code.prologue.block(term), *_against_block(1))
+        else:
+            result = a * b + term
+        return result
+
+    def masked(self, bits: int) -> "Lanes":
+        """Only these bits of each lane."""
+        code, mask = self.code, self.code.constant(bits, INT)
+        if not code.prologue:
+            return self & mask
+        result = code.fresh(self.type)
+        operands = (each.viewed(MASK) for each in (result, self, code.prologue.block(mask)))
+        code.call("And", *operands, *_against_block(1, 2 * REPEAT_LANES), in_place=True)
+        return result
+
+    def _as_float(self) -> "Lanes":
+        """The same bits. Those of a constant stay a scalar unless they are a NaN's, which a scalar unit may change."""
+        number = _INT_CONSTANT.fullmatch(self.source) if isinstance(self.source, str) else None
+        if number and int(number[1]) >> 23 & 0xFF != 0xFF:
+            return Lanes(self.code, FLOAT, f"floatWithBits({number[1]})")
+        return self.viewed(FLOAT)
 
     def _bitwise(self, function: str, *others: "Lanes") -> "Lanes":
         result = self.code.fresh(self.type)
@@ -199,7 +305,11 @@ class Lanes:
         return -self + other
 
     def __truediv__(self, other: "Lanes | float") -> "Lanes":
-        return self.code.compute("Div", self.type, self.filled(), self.like(other).filled(), self.code.count)
+        code, divisor = self.code, self.like(other)
+        if not code.prologue or self.is_scalar == divisor.is_scalar:
+            return code.compute("Div", self.type, self.filled(), divisor.filled(), code.count)
+        operands = (code.prologue.block(each) if each.is_scalar else each for each in (self, divisor))
+        return code.compute("Div", self.type, *operands, *_against_block(int(divisor.is_scalar)))
 
     def __rtruediv__(self, other: float) -> "Lanes":
         return self.like(other) / self

@@ -8,7 +8,7 @@ from math import prod
 from npufuse.backends.ascend.backend import Runtime
 from npufuse.backends.ascend.codegen import parameters
 from npufuse.backends.ascend.codegen.body import Body
-from npufuse.backends.ascend.codegen.buffers import CAPACITY, Buffers
+from npufuse.backends.ascend.codegen.buffers import Buffers
 from npufuse.backends.ascend.codegen.tiling import Tiling
 from npufuse.backends.ascend.cube.pairing import SUMS, TILE_SIDE, MixedCall, MixedGeometry, MixedKernel, pair
 from npufuse.backends.ascend.cube.render import render_mixed
@@ -34,8 +34,9 @@ class MixedProgram:
         self._kernel, self._body, self._runtime = kernel, Body(kernel.epilogue), runtime
         buffers = Buffers(self._body)
         heights = range(1, TILE_SIDE // _VECTORS_PER_CUBE + 1)
-        fitting = bisect_right(heights, CAPACITY, key=lambda rows: buffers.footprint.bytes(rows, TILE_SIDE))
+        fitting = bisect_right(heights, False, key=lambda rows: not buffers.footprint.fits(rows, TILE_SIDE))
         self._rows = 1 << fitting.bit_length() - 1  # A power of two cuts a vector core's half of a tile evenly.
+        self._spacing = buffers.footprint.spacing(self._rows, TILE_SIDE)
         self._binary = runtime.build(render_mixed(kernel, self._body, buffers), kernel.name)
 
     @property
@@ -86,6 +87,7 @@ class MixedProgram:
             sweeps=1,
             teams=min(prod(tiles), max(self._runtime.vector_cores // _VECTORS_PER_CUBE, 1)),
             parts=1,
+            spacing=self._spacing,
         )
 
     def _factor_bytes(self, geometry: MixedGeometry) -> list[int]:

@@ -7,6 +7,7 @@ from npufuse.backends.ascend.codegen.buffers import Buffers
 from npufuse.backends.ascend.codegen.parameters import declarations
 from npufuse.backends.ascend.codegen.render import (
     block,
+    helpers,
     prelude,
     render_fetch,
     render_function,
@@ -34,7 +35,7 @@ def render_mixed(kernel: MixedKernel, body: Body, buffers: Buffers) -> str:
     groups = [*declarations(body.kernel), [*(f"GM_ADDR {side}" for side in _SIDES), "int64_t depth"]]
     for side in _SIDES:
         groups.append([*(f"int64_t {side}Stride{axis}" for axis in range(rank - 2)), f"int64_t {side}Pitch"])
-    return prelude("cube.h") + render_function("__mix__(1, 2)", kernel.name, groups, lines)
+    return prelude(*helpers(body), "cube.h") + render_function("__mix__(1, 2)", kernel.name, groups, lines)
 
 
 def _cube_part(kernel: MixedKernel) -> Iterator[str]:

@@ -49,7 +49,7 @@ class Counts(NamedTuple):
     scalar_accesses: int  # Single elements read or written by the scalar unit.
     peak_ub_bytes: int  # The most that any one core allocated in its unified buffer.
     work: tuple[int, ...]  # The bytes of global memory that each block moved.
-    time: ModelledTime | None  # If the launch was given a chip.
+    time: ModelledTime | None = None  # If the launch was given a chip.
 
 
 class Simulated:

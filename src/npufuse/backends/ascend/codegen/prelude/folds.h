@@ -1,4 +1,5 @@
-// Reductions. Each adds one half to the other, again and again: sums are pairwise, and no padding lane takes part.
+// Reductions. Each folds blocks, or adds one half to the other, again and again: sums are pairwise, and no
+// padding lane takes part.
 
 enum class Folding { sum, max, min };
 
@@ -45,15 +46,64 @@ __aicore__ inline int32_t narrowRows(const LocalTensor<T>& tile, int32_t rows, i
   return columns;
 }
 
+// Leaves one lane for each block of 8. Both strides are in blocks.
 template <Folding kind>
-__aicore__ inline void foldLanes(int32_t rows, int64_t columns, int64_t pitch, const LocalTensor<float>& column,
-                                 const LocalTensor<float>& tile) {
+__aicore__ inline void foldBlocks(const LocalTensor<float>& dst, const LocalTensor<float>& src, int32_t repeats,
+                                  int32_t mask = repeatLanes, int32_t dstStride = 1, int32_t srcStride = 8) {
+  if constexpr (kind == Folding::sum) BlockReduceSum(dst, src, repeats, mask, dstStride, 1, srcStride);
+  if constexpr (kind == Folding::max) BlockReduceMax(dst, src, repeats, mask, dstStride, 1, srcStride);
+  if constexpr (kind == Folding::min) BlockReduceMin(dst, src, repeats, mask, dstStride, 1, srcStride);
+}
+
+// Folds each block of a tile into `scratch`, whose rows then lie `narrow` lanes apart.
+template <Folding kind>
+__aicore__ inline void foldTileBlocks(const LocalTensor<float>& scratch, const LocalTensor<float>& tile, int32_t rows,
+                                      int64_t columns, int64_t pitch, int64_t narrow) {
+  const int64_t whole = columns / repeatLanes, rest = columns % repeatLanes;
+  const bool isDense = !rest && (pitch == columns || rows == 1), byRows = !isDense && rows < whole;
+  if (isDense) foldBlocks<kind>(scratch, tile, rows * whole);
+  for (int64_t row = 0; byRows && row < rows; ++row) foldBlocks<kind>(scratch[row * narrow], tile[row * pitch], whole);
+  for (int64_t lane = isDense || byRows ? whole * repeatLanes : 0; lane < columns; lane += repeatLanes) {
+    foldBlocks<kind>(scratch[lane / blockLanes], tile[lane], rows, smaller(repeatLanes, columns - lane),
+                     narrow / blockLanes, pitch / blockLanes);
+  }
+  PipeBarrier<PIPE_V>();
+}
+
+// Leaves each row's result in `column`. The tile stays as it is, and `scratch` is a quarter of its size.
+template <Folding kind>
+__aicore__ inline void foldLanes(const LocalTensor<float>& scratch, const LocalTensor<float>& column,
+                                 LocalTensor<float> tile, int32_t rows, int64_t columns, int64_t pitch) {
+  // Only dense rows can be folded a second time, over their own memory.
+  for (bool isFirst = true; columns > repeatLanes && (isFirst || columns % repeatLanes == 0); isFirst = false) {
+    const int64_t narrow = divideUp(columns, repeatLanes) * blockLanes;
+    foldTileBlocks<kind>(scratch, tile, rows, columns, pitch, narrow);
+    tile = scratch;
+    columns = divideUp(columns, blockLanes);
+    pitch = narrow;
+  }
   const int32_t mask = narrowRows<kind>(tile, rows, columns, pitch, repeatLanes), stride = pitch / blockLanes;
   constexpr ReduceOrder order = ReduceOrder::ORDER_ONLY_VALUE;
   if constexpr (kind == Folding::sum) WholeReduceSum(column, tile, mask, rows, 1, 1, stride);
   if constexpr (kind == Folding::max) WholeReduceMax(column, tile, mask, rows, 1, 1, stride, order);
   if constexpr (kind == Folding::min) WholeReduceMin(column, tile, mask, rows, 1, 1, stride, order);
   PipeBarrier<PIPE_V>();
+}
+
+// Folds a column's lanes into its first.
+template <Folding kind>
+__aicore__ inline void foldColumn(const LocalTensor<float>& scratch, const LocalTensor<float>& column, int64_t rows) {
+  if (rows > 1) foldLanes<kind>(scratch, column, column, 1, rows, laneGroup);
+}
+
+// Whether any lane is NaN or at least `bound`. The scalar unit has to wait for the answer.
+__aicore__ inline bool anyReaches(const LocalTensor<float>& scratch, const LocalTensor<float>& column,
+                                  const LocalTensor<float>& tile, float bound, int32_t rows, int64_t columns,
+                                  int64_t pitch) {
+  foldLanes<Folding::max>(scratch, column, tile, rows, columns, pitch);
+  foldColumn<Folding::max>(scratch, column, rows);
+  // As bits, which need no comparison with a NaN. No lane is negative, but a NaN may have its sign set.
+  return firstLane(column.ReinterpretCast<uint32_t>()) >= bitsOfFloat(bound);
 }
 
 // No instruction reduces integers, so the last block of each row is folded by pairing even lanes with odd ones.
@@ -95,28 +145,44 @@ __aicore__ inline int64_t firstSlot(const TileWalk<rank>& walk, const Visit<rank
   return (reduction * walk.jobs + visit.job) * walk.partials * slotLanes(walk);
 }
 
-// Folds a tile, which is lost. The result is in `column` if the last axis is reduced, and otherwise in the tile itself.
-template <Folding kind, int rank, class T, class... Scratch>
-__aicore__ inline void foldTile(const TileWalk<rank>& walk, const Visit<rank>& visit, int64_t kept,
-                                const LocalTensor<T>& column, const LocalTensor<T>& tile, const Scratch&... scratch) {
+// These three fold a tile along the reduced axes. The first serves a column reduction, and leaves its result in the tile.
+template <Folding kind, int rank, class T>
+__aicore__ inline void foldReducedRows(const TileWalk<rank>& walk, const Visit<rank>& visit, int64_t kept,
+                                       const LocalTensor<T>& tile) {
   if (!(kept & walk.rowAxis)) foldRows<kind>(tile, visit.rows, walk.pitch);
-  if (!walk.axes[rank - 1].reduced) return;
-  foldLanes<kind>(walk.height(visit, kept), visit.columns, walk.pitch, column, tile, scratch...);
 }
 
-template <Folding kind, class T>
-__aicore__ inline void accumulate(const LocalTensor<T>& result, const LocalTensor<T>& term, bool first, int32_t lanes) {
-  if (first) return copyLanes(result, term, lanes);
+template <Folding kind, int rank>
+__aicore__ inline void foldFloats(const TileWalk<rank>& walk, const Visit<rank>& visit, int64_t kept,
+                                  const LocalTensor<float>& scratch, const LocalTensor<float>& column,
+                                  const LocalTensor<float>& tile) {
+  foldLanes<kind>(scratch, column, tile, visit.rows, visit.columns, walk.pitch);
+  if (!(kept & walk.rowAxis)) foldColumn<kind>(scratch, column, visit.rows);
+}
+
+template <Folding kind, int rank>
+__aicore__ inline void foldIntegers(const TileWalk<rank>& walk, const Visit<rank>& visit, int64_t kept,
+                                    const LocalTensor<int32_t>& column, const LocalTensor<int32_t>& tile,
+                                    const LocalTensor<int32_t>& blocks, const LocalTensor<int32_t>& spare) {
+  foldReducedRows<kind>(walk, visit, kept, tile);
+  foldLanes<kind>(walk.height(visit, kept), visit.columns, walk.pitch, column, tile, blocks, spare);
+}
+
+template <Folding kind, int rank, class T>
+__aicore__ inline void accumulate(const LocalTensor<T>& result, const LocalTensor<T>& term, const Visit<rank>& visit,
+                                  int32_t lanes) {
+  if (visit.first) return copyLanes(result, term, lanes);
   foldInto<kind>(result, term, lanes);
 }
 
 // Kahan's summation. Without it, the equal terms of a constant tensor would round the same way at every sweep.
+template <int rank>
 __aicore__ inline void accumulateSum(const LocalTensor<float>& sum, const LocalTensor<float>& excess,
-                                     const LocalTensor<uint8_t>& isFinite, const LocalTensor<float>& term, bool first,
-                                     int32_t lanes) {
-  if (first) {
+                                     const LocalTensor<uint8_t>& isFinite, const LocalTensor<float>& term,
+                                     const Visit<rank>& visit, int32_t lanes) {
+  if (visit.first) {
     Adds(sum, term, 0.0f, lanes);  // A sum starts from +0, so it is never -0.
-    Duplicate(excess, 0.0f, lanes);
+    if (!visit.last) Duplicate(excess, 0.0f, lanes);
     return;
   }
   Sub(term, term, excess, lanes);
@@ -163,8 +229,8 @@ __aicore__ inline void mergePartials(const LocalTensor<T>& result, const LocalTe
 
 // Adds a tile to the sums of its run. The run's last job folds them into the run's own row of `partialRows`.
 template <int rank>
-__aicore__ inline void addToTotal(const LocalTensor<float>& sums, const LocalTensor<float>& terms,
-                                  const TileWalk<rank>& walk, const Visit<rank>& visit, GM_ADDR partialRows) {
+__aicore__ inline void addToColumnSums(const LocalTensor<float>& sums, const LocalTensor<float>& terms,
+                                       const TileWalk<rank>& walk, const Visit<rank>& visit, GM_ADDR partialRows) {
   const int64_t run = ((visit.job + 1) * walk.runs - 1) / walk.jobs;
   if (visit.job == run * walk.jobs / walk.runs) {
     Duplicate(sums, 0.0f, static_cast<int32_t>(walk.rows * walk.pitch));

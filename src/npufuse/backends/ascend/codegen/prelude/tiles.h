@@ -20,6 +20,15 @@ __aicore__ inline float floatWithBits(int64_t bits) {
   return word.value;
 }
 
+__aicore__ inline uint32_t bitsOfFloat(float value) {
+  union {
+    float value;
+    uint32_t bits;
+  } word;
+  word.value = value;
+  return word.bits;
+}
+
 template <class T> __aicore__ inline LocalTensor<T> viewOf(const LocalTensor<uint8_t>& memory, uint32_t offset) {
   return memory[offset].template ReinterpretCast<T>();
 }

@@ -33,8 +33,10 @@ template <int rank> struct TileWalk {
   LoopAxis axes[rank];
   int64_t rowAxis;      // The bit of the axis along which a tile's rows lie, or 0 if it has one row.
   int64_t rows, pitch;  // Of a full tile. The pitch is the lanes from one row to the next on chip.
+  int64_t skews;        // 1 if every slot on chip has a spare lane group, so that its register can start 256 bytes in.
+  int64_t gap0, gap1;   // The unused bytes after the first and the second third of the buffers.
   int64_t jobs, sweeps, parts;
-  int64_t runs;      // Of consecutive jobs, each on one core. A run leaves one partial row of each total.
+  int64_t runs;      // Of consecutive jobs, each on one core. A run leaves one partial row of each column sum.
   int64_t partials;  // How many partial results each reduction of a job has in the workspace, or 0.
   int64_t firstPass, passes;
   int64_t closing;  // Whether this launch finishes its jobs.
@@ -83,8 +85,12 @@ template <int rank> struct TileWalk {
   }
 
   // A size or an offset on chip, from the three quantities that buffers grow with.
-  __aicore__ inline uint32_t bytes(int64_t perLaneGroup, int64_t perRowGroup, int64_t perEightRows) const {
-    return perLaneGroup * divideUp(rows * pitch, laneGroup) + perRowGroup * divideUp(rows, laneGroup) +
-           perEightRows * divideUp(rows, 8);
+  __aicore__ inline uint32_t bytes(int64_t perLaneGroup, int64_t perRowGroup, int64_t perEightRows,
+                                   int64_t fixed) const {
+    return perLaneGroup * (divideUp(rows * pitch, laneGroup) + skews) + perRowGroup * divideUp(rows, laneGroup) +
+           perEightRows * divideUp(rows, 8) + fixed;
   }
+
+  // Skews part the banks only if every buffer starts at the first of them.
+  __aicore__ inline uint32_t padded(uint32_t size) const { return skews ? roundUp(size, 512) : size; }
 };

@@ -36,9 +36,9 @@ struct Folded {
   }
 
   // Comes after the instruction has declared its writes, and before it makes them.
-  void read(Type type) {
+  void read(Type type, const Stream& results = {}) {
     walk.declareAccesses();
-    walk.time();
+    timeVector(repeats, results, {walk.stream(1)});
     for (const Run& run : walk.runs) {
       walk.operands[1].requireDefined(run.offset[1], run.count * walk.sizes[1]);
       widen(type, walk.data(run, 1), &values[run.lane], run.count);
@@ -105,7 +105,7 @@ void reduceBlocks(Fold fold, const Local& dst, const Local& src, const Lanes& la
   Operand to(dst, UB, bytes);
   in.requireNoOverlap(to, step, bytes);
   for (int64_t repeat = 0; repeat < in.repeats; repeat++) to.write(repeat * step, bytes);
-  in.read(src.type);
+  in.read(src.type, {to.address, bytes, 1, step});
   // Nothing is promised for a block with no lane in the mask.
   for (int64_t repeat = 0; repeat < in.repeats; repeat++) memset(to.undefined + repeat * step, 0xFF, bytes);
   for (const Run& run : in.walk.runs)
