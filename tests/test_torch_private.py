@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from npufuse import torch_private as private
-from npufuse.guards import table as guards
+from npufuse.guards.table import TABLE
 from npufuse.torch_private import Origin
 
 aten = torch.ops.aten
@@ -34,7 +34,7 @@ class Log(private.LightMode):
 def test_every_guarded_name_exists():
     missing = {
         name
-        for _, path, names in guards._TABLE
+        for _, path, names in TABLE
         for name in names.split()
         if not hasattr(pkgutil.resolve_name(path), name)
     }

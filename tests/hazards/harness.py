@@ -30,6 +30,11 @@ def pending(*shape):
     return sample(*shape) * 2 + 1
 
 
+def whole(*numbers):
+    """These numbers as a pending int64 result."""
+    return torch.tensor(numbers) + 0
+
+
 def check(program, /, *args, **kwargs):
     torch.manual_seed(0)
     expected = program(*args, **kwargs)
@@ -49,6 +54,13 @@ def as_eager(program):
         check(program, *args, **kwargs)
 
     return test
+
+
+def outcome(action):
+    try:
+        return action()
+    except Exception as error:
+        return type(error), str(error)
 
 
 def raised(action):

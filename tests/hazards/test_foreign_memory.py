@@ -182,3 +182,14 @@ def test_lazy_clone_keeps_its_value():
     twin = torch._lazy_clone(x)
     x.mul_(2).add_(1)
     return x, twin
+
+
+@pytest.mark.parametrize("move", [lambda base: setattr(base, "data", torch.empty(0)), torch.Tensor.set_])
+def test_array_of_a_view_whose_base_has_moved(move):
+    base = torch.ones(SIZE)
+    view = base.view(-1)
+    array = view.numpy()
+    move(base)
+    with block() as report:
+        assert_both_sides_agree(view, array)
+    assert report.launches

@@ -15,9 +15,19 @@ import pytest
 import torch
 from hazards.harness import as_eager, block, pending, sample
 
-from npufuse.guards import table as guards
+from npufuse.guards import rules
+from npufuse.guards.installation import installation
 
-PACKAGES = ("torch", "threading", "concurrent", "asyncio", "multiprocessing", "importlib", "_frozen_importlib")
+PACKAGES = (
+    "torch",
+    "threading",
+    "concurrent",
+    "asyncio",
+    "multiprocessing",
+    "importlib",
+    "_frozen_importlib",
+    "warnings",
+)
 
 
 def attributes():
@@ -37,10 +47,10 @@ def test_everything_is_as_it_was_found():
     program()  # Whatever gets imported or cached on first use.
     before, handler = attributes(), signal.getsignal(signal.SIGINT)
     report, inside = program()
-    after = attributes()
+    after, guards = attributes(), sum(len(patches.guards) for patches in installation.patches.values())
     assert after.keys() == before.keys()
     assert [key for key, value in before.items() if after[key] is not value] == []
-    assert sum(value is not before.get(key) for key, value in inside.items()) == len(guards._installation.patches)
+    assert sum(value is not before.get(key) for key, value in inside.items()) == guards
     assert signal.getsignal(signal.SIGINT) is handler
     assert report.launches
 
@@ -147,12 +157,12 @@ def test_subclass_with_a_table_of_methods():
 def test_module_imported_inside_the_block_gets_its_guards(tmp_path, monkeypatch):
     (tmp_path / "late_reader.py").write_text("import torch\nread = lambda x: torch._C.TensorBase.tolist(x)\n")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(guards, "_TABLE", [(guards._reads, "late_reader:", "read")])
-    monkeypatch.setattr(guards, "_awaited", {"late_reader"})
     with block():
         pass
+    monkeypatch.setattr(sys.modules["npufuse.guards.installation"], "TABLE", [(rules.reads, "late_reader:", "read")])
+    monkeypatch.setattr(installation, "awaited", {"late_reader"})
     x = sample()
-    with mock.patch.object(guards._installation, "patches", guards._installation.patches.copy()), block():
+    with mock.patch.object(installation, "patches", installation.patches.copy()), block():
         result = x * 2 + 1
         module = importlib.import_module("late_reader")
         values = module.read(result)

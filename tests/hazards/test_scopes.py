@@ -16,7 +16,7 @@ from hazards.harness import block, pending, sample
 import npufuse
 from npufuse.capture.queue import queue
 from npufuse.engine.plan import Plan
-from npufuse.guards import patches
+from npufuse.guards.patches import Patches
 from npufuse.torch_private import mode_count
 
 
@@ -130,9 +130,9 @@ def test_ctrl_c_while_the_guards_go_in_or_come_out(monkeypatch, request):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     for step in ("apply", "revert"):
-        original = getattr(patches, step)
+        original = getattr(Patches, step)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(patches, step, lambda found, go=original: (signal.raise_signal(signal.SIGINT), go(found)))
+            patch.setattr(Patches, step, lambda found, go=original: (signal.raise_signal(signal.SIGINT), go(found)))
             with block():
                 pass
         assert (mode_count(), "tolist" in vars(torch.Tensor)) == (0, False)

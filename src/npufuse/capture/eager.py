@@ -13,9 +13,8 @@ from npufuse.capture.block import Block
 from npufuse.capture.queue import queue
 from npufuse.engine.source_line import user_line
 from npufuse.lower.key import PLAIN
-from npufuse.lower.signature import is_short
 from npufuse.refusal import Flush, Refusal
-from npufuse.torch_private import OpOverload
+from npufuse.torch_private import OpOverload, resolve_lazy_signs
 
 Kwargs = dict[str, Any]
 
@@ -24,6 +23,14 @@ _HIDDEN_WRITERS = re.compile(r"\w*(batch|instance)_norm\w*|record_stream")
 _FUSED_OPTIMIZERS = re.compile(r"_fused_(adamw?|adagrad|sgd)_?")
 _HOST_READS = frozenset({"_local_scalar_dense", "item", "is_nonzero", "equal"})
 _FUSABLE_IN_PARTS = frozenset({"contiguous", "softmax", "isfinite"})  # The NPU has whole kernels for these.
+# Autocast has no rule for these, yet their kernels call ops that it casts. They are listed, and not all ops treated so,
+# because a handler cannot tell whether a composite op around this one, such as `cdist`, has switched autocast off.
+_CAST_INSIDE = re.compile(
+    r"_trilinear|_transformer_encoder_layer_fwd|affine_grid_generator|linalg_(matrix_exp|pinv)|_linalg_(slog)?det"
+    r"|_foreach_mm|_scaled_mm\w*|_sparse_addmm"
+)
+
+_Tensor, _Parameter, _STRIDED = torch.Tensor, torch.nn.Parameter, torch.strided
 
 
 class Eager:
@@ -44,6 +51,11 @@ class Eager:
         self.bumps_inside = any(each.is_written for each in parameters) and not private.has_kernel(
             op, "ADInplaceOrView"
         )
+        self._call = self.kernel
+        if self.is_opaque:
+            self._call = private.as_called(op)
+        elif self.bumps_inside or _CAST_INSIDE.fullmatch(name):
+            self._call = private.with_layers(op, casts=bool(_CAST_INSIDE.fullmatch(name)), versions=self.bumps_inside)
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
         return self.fall_back(block, args, kwargs, self.refusal)
@@ -51,21 +63,18 @@ class Eager:
     def fall_back(self, block: Block, args: tuple, kwargs: Kwargs, reason: Refusal, weight: int = 1) -> Any:
         if queue.buffers:
             if self.is_opaque:
-                queue.flush_all(Flush.OPAQUE)
+                queue.flush_all(Flush.OPAQUE, self.label)
             elif self.reads:
-                queue.settle(*self.accesses(args, kwargs), self.flush_reason)
-        private.resolve_lazy_signs()
+                every, written = self.accesses(args, kwargs) if kwargs else (args, self.written)
+                queue.settle(every, written, self.flush_reason, self.label)
+        resolve_lazy_signs()
+        if not self.is_counted:
+            return self._call(*args, **kwargs)
         start = perf_counter()
-        if self.bumps_inside:
-            with private.tracking_views_and_versions():
-                result = self.kernel(*args, **kwargs)
-        else:
-            result = self.kernel(*args, **kwargs)
-        if self.is_counted:
-            report = block.report
-            report.ops_eager += weight
-            line = user_line() if block.tracks_lines else None
-            report.charge((self.label, reason, line), perf_counter() - start)
+        result = self._call(*args, **kwargs)
+        report = block.report
+        report.charge((self.label, reason, user_line() if block.tracks_lines else None), perf_counter() - start)
+        report.ops_eager += weight
         return result
 
     def accesses(self, args: tuple, kwargs: Kwargs) -> tuple[tuple, Any]:
@@ -77,21 +86,27 @@ class Eager:
 
 
 class ViewRoute(Eager):
-    """An op that only describes memory."""
+    """An op that only describes memory. Half of a model's ops are such."""
+
+    def __init__(self, op: OpOverload) -> None:
+        super().__init__(op)
+        self.method = private.method_for(op) or self.kernel
+        self.is_counted = False
+        # It takes sizes or offsets in a tensor, as a nested tensor's views do.
+        self.reads = private.name_of(op).startswith("_nested")
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
-        kind = type(args[0]) if args else None
-        if kind is torch.nn.Parameter:
-            foreign.trust(args[0])
-        if not queue.buffers:
+        first = args[0] if args else None
+        kind = type(first)
+        if kind is _Parameter:
+            foreign.trust(first)  # type: ignore[arg-type]
+        elif kind is not _Tensor:
+            if queue.buffers and isinstance(first, _Tensor):
+                queue.flush_all(Flush.OPAQUE, self.label)
             return self.kernel(*args, **kwargs)
-        if args[0].layout is not torch.strided if kind in PLAIN else kind and issubclass(kind, torch.Tensor):
-            queue.flush_all(Flush.OPAQUE)
-        result = self.kernel(*args, **kwargs)
-        for view in result if type(result) is list else (result,):
-            if type(view) is torch.Tensor and view.dtype is torch.int64 and view.dim() <= 1 and is_short(view.shape):
-                queue.settle((view,), (), Flush.INDICES)
-        return result
+        if queue.buffers and (self.reads or first.layout is not _STRIDED):  # type: ignore[union-attr]
+            queue.flush_all(Flush.OPAQUE, self.label)
+        return self.method(*args, **kwargs) if kwargs else self.method(*args)
 
 
 class Silent(Eager):
@@ -107,20 +122,21 @@ class Composite:
     def __init__(self, op: OpOverload, whole: Eager) -> None:
         self.op, self.whole = op, whole
         self._stays_whole = cache(self._has_own_kernel)
+        self._in_parts = private.in_parts(op)
 
     def _has_own_kernel(self, device: torch.device) -> bool:
         keys = "CompositeExplicitAutograd", private.dispatch_key_of(device)
         return self.whole.name not in _FUSABLE_IN_PARTS and any(private.has_kernel(self.op, key) for key in keys)
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        is_plain = all(type(t) in PLAIN and t.layout is torch.strided and not t.is_nested for t in tensors)
-        if not is_plain or self._stays_whole(tensors[0].device if tensors else torch.device("cpu")):
+        device = None
+        for arg in args:
+            if type(arg) in PLAIN:
+                if arg.layout is not _STRIDED or arg.is_nested:
+                    return self.whole.run(block, args, kwargs)
+                device = device or arg.device
+            elif isinstance(arg, _Tensor):
+                return self.whole.run(block, args, kwargs)
+        if self._stays_whole(device or torch.device("cpu")):
             return self.whole.run(block, args, kwargs)
-        private.resolve_lazy_signs()
-        private.push_mode(block.mode)
-        try:
-            with private.tracking_views_and_versions():
-                return private.decompose(self.op, args, kwargs)
-        finally:
-            private.pop_mode(None)
+        return self._in_parts(block.mode, args, kwargs)

@@ -8,7 +8,7 @@ kept beside it, unless a guard has seen an array made from it.
 
 import ctypes
 from contextlib import suppress
-from weakref import WeakSet
+from weakref import ref
 
 import torch
 
@@ -17,24 +17,32 @@ from npufuse.torch_private import Origin, address_of, base_of, empty_strided_cpu
 
 MAX_SNAPSHOT_BYTES = 256 << 10
 
-_shown_to_numpy: WeakSet[torch.UntypedStorage] = WeakSet()
+# Weak references to storages. A `WeakSet` would cost a Python call for each input of each op.
+_shown_to_numpy: set[ref] = set()
 # These two hold only while the guards watch.
-_trusted: WeakSet[torch.UntypedStorage] = WeakSet()
-_escaped: WeakSet[torch.UntypedStorage] = WeakSet()
+_trusted: set[ref] = set()
+_escaped: set[ref] = set()
+
+
+def _add(storages: set[ref], storage: torch.UntypedStorage) -> None:
+    storages.add(ref(storage, storages.discard))
 
 
 def is_private(tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
-    if storage in _escaped or (tensor.is_cpu and storage.is_shared()):  # Torch calls all device memory shared.
+    # Torch calls all device memory shared.
+    if (_escaped and ref(storage) in _escaped) or (tensor.is_cpu and storage.is_shared()):
         return False
-    if storage.resizable() or storage in _trusted:
+    if storage.resizable() or ref(storage) in _trusted:
         return True
     origin, base = private.origin_of(storage), base_of(tensor)
     if origin is Origin.BORROWED:
         return False
+    if base is not None and _storage_behind(base) is not storage:  # One of them has been given other memory.
+        base = None
     is_weight = torch.nn.Parameter in (type(tensor), type(base))
-    is_loaded_weight = is_weight and origin is Origin.LOADED and storage not in _shown_to_numpy
+    is_loaded_weight = is_weight and origin is Origin.LOADED and ref(storage) not in _shown_to_numpy
     if is_loaded_weight or private.tensors_using(storage) == 1 + (base is not None):
-        _trusted.add(storage)
+        _add(_trusted, storage)
         return True
     return False
 
@@ -45,19 +53,19 @@ def trust(parameter: torch.Tensor) -> None:
         storage = storage_of(parameter)
     except RuntimeError:  # It is sparse.
         return
-    if not (storage.resizable() or storage in _trusted):
+    if not (storage.resizable() or ref(storage) in _trusted):
         is_private(parameter, storage)
 
 
 def note_array(tensor: torch.Tensor) -> None:
     if (storage := _storage_behind(tensor)) is not None:
-        _shown_to_numpy.add(storage)
-        _trusted.discard(storage)
+        _add(_shown_to_numpy, storage)
+        _trusted.discard(ref(storage))
 
 
 def note_escape(holder: torch.Tensor | torch.UntypedStorage) -> None:
     if (storage := _storage_behind(holder)) is not None:
-        _escaped.add(storage)
+        _add(_escaped, storage)
 
 
 def forget_block() -> None:

@@ -3,6 +3,7 @@
 import functools
 import pkgutil
 from collections.abc import Callable
+from operator import is_
 from types import MethodType
 from typing import Any
 
@@ -10,8 +11,6 @@ from npufuse.torch_private import hide_from_dynamo
 
 Function = Callable[..., Any]
 Rule = Callable[[Function], Function]  # Given a function, it returns the guarded one.
-
-_INHERITED = object()
 
 
 class Guard:
@@ -58,38 +57,56 @@ class Guard:
 hide_from_dynamo(Guard.__get__, Guard.__call__)
 
 
-class Patch:
-    """One attribute of a class or a module. Its guard is built again only if someone else has replaced it."""
+class Patches:
+    """The guards of one class or module. Every block pays for `apply` and `revert`, so they loop in C if they can."""
 
-    __slots__ = ("attributes", "guard", "name", "owner", "replaced", "rule")
+    def __init__(self, owner: Any) -> None:
+        self.owner, self._attributes = owner, vars(owner)
+        self._is_class = isinstance(owner, type)  # A class has to be told of each change, for its caches and slots.
+        self._rules: dict[str, Rule] = {}
+        self.guards: dict[str, Guard] = {}
+        self._replaced: dict[str, Any] = {}  # None where the attribute is inherited.
+        self._inherits = False
 
-    def __init__(self, owner: Any, name: str, rule: Rule) -> None:
-        self.owner, self.name, self.rule, self.attributes = owner, name, rule, vars(owner)
-        self.adopt(self.attributes.get(name, _INHERITED))
+    def add(self, name: str, rule: Rule) -> None:
+        self._rules[name] = rule
+        self._adopt(name)
 
-    def adopt(self, found: Any) -> None:
-        if type(found) is Guard:  # Someone saved it in one block, and put it back after that had ended.
-            self.guard = found
-        else:
+    def _adopt(self, name: str) -> None:
+        guard = found = self._attributes.get(name)
+        # Someone may have saved a guard in one block, and put it back after that had ended.
+        if type(guard) is not Guard:
             owner = self.owner
-            home = f"{owner.__module__}:{owner.__qualname__}." if isinstance(owner, type) else f"{owner.__name__}:"
-            self.guard = Guard(getattr(owner, self.name), self.rule, found, home + self.name)
-        self.replaced = self.guard._replaced
+            home = f"{owner.__module__}:{owner.__qualname__}." if self._is_class else f"{owner.__name__}:"
+            guard = Guard(getattr(owner, name), self._rules[name], found, home + name)
+        self.guards[name], self._replaced[name] = guard, guard._replaced
+        self._inherits |= guard._replaced is None
 
+    def _holds(self, values: dict[str, Any]) -> bool:
+        return all(map(is_, map(self._attributes.get, values), values.values()))
 
-def apply(patches: list[Patch]) -> None:
-    for patch in patches:
-        found = patch.attributes.get(patch.name, _INHERITED)
-        if found is not patch.replaced:
-            patch.adopt(found)
-        setattr(patch.owner, patch.name, patch.guard)
+    def apply(self) -> None:
+        """A guard is built again only if someone else has replaced its attribute."""
+        if not self._holds(self._replaced):
+            for name, replaced in self._replaced.items():
+                if self._attributes.get(name) is not replaced:
+                    self._adopt(name)
+        if self._is_class:
+            owner = self.owner
+            for name, guard in self.guards.items():
+                setattr(owner, name, guard)
+        else:
+            self._attributes.update(self.guards)
 
-
-def revert(patches: list[Patch]) -> None:
-    """An attribute that someone else has replaced meanwhile stays theirs."""
-    for patch in patches:
-        if patch.attributes.get(patch.name) is patch.guard:
-            if patch.replaced is _INHERITED:
-                delattr(patch.owner, patch.name)
-            else:
-                setattr(patch.owner, patch.name, patch.replaced)
+    def revert(self) -> None:
+        """An attribute that someone else has replaced meanwhile stays theirs."""
+        owner, is_intact = self.owner, self._holds(self.guards)
+        if is_intact and not (self._is_class or self._inherits):
+            self._attributes.update(self._replaced)
+            return
+        for name, replaced in self._replaced.items():
+            if is_intact or self._attributes.get(name) is self.guards[name]:
+                if replaced is None:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, replaced)

@@ -1,0 +1,95 @@
+"""Keeps the guards in place while any thread has a block that needs them."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from functools import partial, reduce
+from importlib import import_module
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+from npufuse import forks
+from npufuse.backends.devices import ACCELERATORS
+from npufuse.capture import foreign
+from npufuse.guards import rules
+from npufuse.guards.patches import Function, Patches, Rule
+from npufuse.guards.table import TABLE
+from npufuse.refusal import Flush
+
+_ACCELERATORS = {accelerator.package: accelerator for accelerator in ACCELERATORS.values()}
+
+_Target = tuple[Any, str, Rule]  # An owner, the name of its attribute, and the rule for that.
+
+
+def _targets_in(module: str) -> Iterator[_Target]:
+    if sys.modules.get(module) is None:  # That is how a program forbids an import.
+        return
+    imported = import_module(module)  # It waits if another thread is still running the module's body.
+    if module in _ACCELERATORS:
+        for owner, name in _ACCELERATORS[module].driver.flush_points():
+            yield owner, name, partial(rules.flushes, Flush.STREAM)
+    for rule, path, names in TABLE:
+        home, _, inner = path.partition(":")
+        if home == module:
+            owner = reduce(getattr, inner.split(), imported)
+            yield from [(owner, name, rule) for name in names.split() if hasattr(owner, name)]
+
+
+class Installation:
+    def __init__(self) -> None:
+        self._lock = forks.unlocked_in_child(threading.RLock())
+        self._users = 0
+        self.patches: dict[Any, Patches] = {}  # By owner.
+        # A module is never imported just to be guarded: its rows wait until the program imports it.
+        self.awaited = {*_ACCELERATORS, *(path.partition(":")[0] for _, path, _ in TABLE)}
+        self._add([(SourceFileLoader, "exec_module", self._imports)])
+
+    def _imports(self, original: Function) -> Function:
+        def guarded(loader: Any, module: Any) -> None:
+            original(loader, module)
+            if (name := getattr(module, "__name__", None)) in self.awaited:
+                self._extend(name)
+
+        return guarded
+
+    def _extend(self, module: str) -> None:
+        targets = list(_targets_in(module))  # It may wait for an import, so it is called without the lock.
+        with self._lock:
+            if module in self.awaited:
+                self.awaited.remove(module)
+                self._add(targets)
+
+    def _add(self, targets: list[_Target]) -> None:
+        for owner, name, rule in targets:
+            if owner not in self.patches:
+                self.patches[owner] = Patches(owner)
+            self.patches[owner].add(name, rule)
+        if self._users:
+            for owner in {owner for owner, _, _ in targets}:
+                self.patches[owner].apply()
+
+    def install(self) -> None:
+        for module in sys.modules.keys() & self.awaited:
+            self._extend(module)
+        with self._lock:
+            if not self._users:
+                for patches in self.patches.values():
+                    patches.apply()
+            self._users += 1
+
+    def uninstall(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for patches in self.patches.values():
+                    patches.revert()
+                foreign.forget_block()
+
+    def reset(self) -> None:
+        self._users = 1
+        self.uninstall()
+
+
+installation = Installation()
+install, uninstall = installation.install, installation.uninstall
+forks.reset_in_child(installation.reset)
