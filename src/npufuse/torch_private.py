@@ -297,27 +297,39 @@ def _spent_keys(op: OpOverload, casts: bool, versions: bool) -> Any:
     return _PLAIN_EXCLUDED - _keys(*kept)
 
 
-def _without(op: OpOverload, spent: Any, spent_under_a_mode: Any) -> Callable[..., Any]:
+def _without(kernel: Callable[..., Any], spent: Any, spent_under_a_mode: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         # Another mode's handler would run the kernel without those layers even if we were not here.
         off = spent_under_a_mode if _python_dispatch.is_in_torch_dispatch_mode() else spent
         included = _C._dispatch_tls_local_include_set()
         with _callers_state(), _C._ForceDispatchKeyGuard(included, _C._dispatch_tls_local_exclude_set() | off):
-            return op._op(*args, **kwargs)
+            return kernel(*args, **kwargs)
 
     return call
 
 
+def _past_version_bump(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """The op has had its own bump, and the ops in its body still make theirs."""
+    tensors = [leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, torch.Tensor)]
+    keys = reduce(_C.DispatchKeySet.__or__, map(_C._dispatch_keys, tensors), _keys())
+    if tensors and not keys.has(_KEY.Python):
+        return op.redispatch(keys - _PLAIN_EXCLUDED, *args, **kwargs)
+    with _C._ExcludeDispatchKeyGuard(_keys("ADInplaceOrView")):
+        return op._op(*args, **kwargs)
+
+
 def as_called(op: OpOverload) -> Callable[..., Any]:
     """A library op's kernel, for a handler to call. Its body finds autocast, autograd and functorch as in eager."""
-    spent = _keys_with_kernels(op, [*_AUTOCAST_KEYS, "ADInplaceOrView"])
-    off = _keys(*spent, *(["AutogradFunctionality", "AutogradOther"] if _keys_with_kernels(op, _AUTOGRAD_KEYS) else []))
-    return _without(op, off, _spent_keys(op, casts=False, versions="ADInplaceOrView" not in spent))
+    spent = _keys_with_kernels(op, _AUTOCAST_KEYS)
+    if _keys_with_kernels(op, _AUTOGRAD_KEYS):
+        spent += "AutogradFunctionality", "AutogradOther"
+    kernel = partial(_past_version_bump, op) if has_kernel(op, "ADInplaceOrView") else op._op
+    return _without(kernel, _keys(*spent), _spent_keys(op, casts=False, versions=True))
 
 
 def with_layers(op: OpOverload, casts: bool, versions: bool) -> Callable[..., Any]:
     """An aten op's kernel, for a handler to call, whose own ops are cast by autocast or bump version counters."""
-    return _without(op, _spent_keys(op, casts, versions), _spent_keys(op, False, versions))
+    return _without(op._op, _spent_keys(op, casts, versions), _spent_keys(op, False, versions))
 
 
 def in_parts(op: OpOverload) -> Callable[[Any, tuple, dict[str, Any]], Any]:
@@ -386,6 +398,18 @@ def lifted_modes() -> Iterator[None]:
     finally:
         _take_modes()
         _put_back(modes)
+
+
+def call_past_light_mode(function: Callable[[Any], Any], argument: Any) -> Any:
+    """A quicker `lifted_modes`, for when exactly one mode is on. It stays on for functorch, which wraps tensors."""
+    if not isinstance(mode := _C._get_dispatch_stack_at(0), LightMode) or _C._are_functorch_transforms_active():
+        return function(argument)
+    try:
+        pop_mode(None)
+        return function(argument)
+    finally:
+        if not mode_count():  # Ctrl-C may have come before it was popped.
+            push_mode(mode)
 
 
 def drop_light_modes() -> list[Any]:

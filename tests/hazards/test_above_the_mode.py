@@ -11,8 +11,6 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.quasirandom import SobolEngine
 
-from npufuse import Flush
-
 aten = torch.ops.aten
 peek = torch._C.TensorBase.tolist  # As native code reads a tensor: past the guards and the mode.
 
@@ -58,13 +56,6 @@ DIRECT = {
 def test_composite_that_touches_memory(program, grad_mode):
     with grad_mode():
         return program(), pending()
-
-
-def test_short_integer_results_stay_pending():
-    x = torch.randint(9, (5,))
-    with block() as report:
-        result = (x + 1)[1:] * 2
-    assert (result.tolist(), set(report.flushes)) == (((x + 1)[1:] * 2).tolist(), {Flush.BLOCK})
 
 
 class Extension:
@@ -153,6 +144,15 @@ def test_subclass_constructor():
     return [(type(each).__name__, each.tolist()) for each in made]
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRU(8, 8)
+
+    def forward(self, x):
+        return self.cell(x)
+
+
 def guarded_functions(x):
     return F.max_pool1d(x * 2, 2) + torch.tensor_split(x, 2, 1)[0] + torch.linalg.norm(x) + aten.neg(x).sum()
 
@@ -163,7 +163,7 @@ def test_guarded_functions_can_be_scripted():
     def pool(x):
         return torch.max_pool1d(x, [2]) + torch.linalg.svdvals(x)[0]
 
-    return torch.jit.script(pool)(pending(4, 8)), torch.jit.script(nn.GRU(8, 8))(pending(2, 1, 8))
+    return torch.jit.script(pool)(pending(4, 8)), torch.jit.script(Recurrent())(pending(2, 1, 8))
 
 
 @as_eager

@@ -1,4 +1,4 @@
-"""Torch switches autocast, autograd and functorch off while a mode's handler runs. Kernels must find them as in eager."""
+"""Torch switches autocast, autograd and functorch off while a mode's handler runs. Kernels need them back."""
 
 import contextlib
 

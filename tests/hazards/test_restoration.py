@@ -47,7 +47,7 @@ def test_everything_is_as_it_was_found():
     program()  # Whatever gets imported or cached on first use.
     before, handler = attributes(), signal.getsignal(signal.SIGINT)
     report, inside = program()
-    after, guards = attributes(), sum(len(patches.guards) for patches in installation.patches.values())
+    after, guards = attributes(), len(installation.patches)
     assert after.keys() == before.keys()
     assert [key for key, value in before.items() if after[key] is not value] == []
     assert sum(value is not before.get(key) for key, value in inside.items()) == guards
@@ -162,7 +162,7 @@ def test_module_imported_inside_the_block_gets_its_guards(tmp_path, monkeypatch)
     monkeypatch.setattr(sys.modules["npufuse.guards.installation"], "TABLE", [(rules.reads, "late_reader:", "read")])
     monkeypatch.setattr(installation, "awaited", {"late_reader"})
     x = sample()
-    with mock.patch.object(installation, "patches", installation.patches.copy()), block():
+    with mock.patch.object(installation, "patches", copy.copy(installation.patches)), block():
         result = x * 2 + 1
         module = importlib.import_module("late_reader")
         values = module.read(result)

@@ -12,16 +12,14 @@ from npufuse import forks
 from npufuse.backends.devices import ACCELERATORS
 from npufuse.capture import foreign
 from npufuse.guards import rules
-from npufuse.guards.patches import Function, Patches, Rule
+from npufuse.guards.patches import Function, Patches, Target
 from npufuse.guards.table import TABLE
 from npufuse.refusal import Flush
 
 _ACCELERATORS = {accelerator.package: accelerator for accelerator in ACCELERATORS.values()}
 
-_Target = tuple[Any, str, Rule]  # An owner, the name of its attribute, and the rule for that.
 
-
-def _targets_in(module: str) -> Iterator[_Target]:
+def _targets_in(module: str) -> Iterator[Target]:
     if sys.modules.get(module) is None:  # That is how a program forbids an import.
         return
     imported = import_module(module)  # It waits if another thread is still running the module's body.
@@ -39,10 +37,10 @@ class Installation:
     def __init__(self) -> None:
         self._lock = forks.unlocked_in_child(threading.RLock())
         self._users = 0
-        self.patches: dict[Any, Patches] = {}  # By owner.
+        self.patches = Patches()
         # A module is never imported just to be guarded: its rows wait until the program imports it.
         self.awaited = {*_ACCELERATORS, *(path.partition(":")[0] for _, path, _ in TABLE)}
-        self._add([(SourceFileLoader, "exec_module", self._imports)])
+        self.patches.extend([(SourceFileLoader, "exec_module", self._imports)], is_applied=False)
 
     def _imports(self, original: Function) -> Function:
         def guarded(loader: Any, module: Any) -> None:
@@ -57,32 +55,21 @@ class Installation:
         with self._lock:
             if module in self.awaited:
                 self.awaited.remove(module)
-                self._add(targets)
-
-    def _add(self, targets: list[_Target]) -> None:
-        for owner, name, rule in targets:
-            if owner not in self.patches:
-                self.patches[owner] = Patches(owner)
-            self.patches[owner].add(name, rule)
-        if self._users:
-            for owner in {owner for owner, _, _ in targets}:
-                self.patches[owner].apply()
+                self.patches.extend(targets, is_applied=self._users > 0)
 
     def install(self) -> None:
         for module in sys.modules.keys() & self.awaited:
             self._extend(module)
         with self._lock:
             if not self._users:
-                for patches in self.patches.values():
-                    patches.apply()
+                self.patches.apply()
             self._users += 1
 
     def uninstall(self) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                for patches in self.patches.values():
-                    patches.revert()
+                self.patches.revert()
                 foreign.forget_block()
 
     def reset(self) -> None:

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function
 
 from npufuse import torch_private as private
 from npufuse.capture import foreign, waiting
@@ -17,6 +18,7 @@ from npufuse.engine import builds
 from npufuse.engine.source_line import package_of, user_line
 from npufuse.guards import patches
 from npufuse.guards.patches import Function, Guard
+from npufuse.lower.key import PLAIN
 from npufuse.refusal import Flush, Refusal
 from npufuse.torch_private import mode_count
 
@@ -44,6 +46,20 @@ def _touches(written: Collection[int], original: Function) -> Function:
 
 
 reads, writes = partial(_touches, ()), partial(_touches, _EVERY)
+
+
+def reads_number(original: Function) -> Function:
+    """Once the number is computed the mode has nothing to add, and an optimizer reads one for each parameter."""
+    name, settled = _name_of(original), reads(original)
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs or type(args[0]) not in PLAIN or mode_count() != 1 or has_torch_function(args):
+            return settled(*args, **kwargs)
+        if queue.buffers:
+            queue.settle(args, (), Flush.HOST_READ, name)
+        return private.call_past_light_mode(original, args[0])
+
+    return guarded
 
 
 def reads_integers(original: Function) -> Function:

@@ -16,7 +16,8 @@ _setting, _flushes = partial(rules.flushes, Flush.SETTING), partial(rules.flushe
 
 TABLE: list[tuple[Rule, str, str]] = [
     # Memory that is read or handed out with no dispatch.
-    (rules.reads, "torch:Tensor", "tolist item __repr__ __float__ __int__ __index__ __bool__ __complex__"),
+    (rules.reads, "torch:Tensor", "tolist __repr__"),
+    (rules.reads_number, "torch:Tensor", "item __float__ __int__ __index__ __bool__ __complex__"),
     (rules.reads, "torch:", "set_rng_state"),
     (rules.reads, "torch.random:", "set_rng_state"),
     (rules.writes, "torch:Tensor", "untyped_storage"),
