@@ -33,10 +33,7 @@ class Log(private.LightMode):
 
 def test_every_guarded_name_exists():
     missing = {
-        name
-        for _, path, names in TABLE
-        for name in names.split()
-        if not hasattr(pkgutil.resolve_name(path), name)
+        name for _, path, names in TABLE for name in names.split() if not hasattr(pkgutil.resolve_name(path), name)
     }
     assert missing <= (NEWER_NAMES if torch.__version__ < "2.13" else set())
 

@@ -13,6 +13,7 @@ from weakref import ref
 import torch
 
 from npufuse import torch_private as private
+from npufuse.capture import aliases
 from npufuse.torch_private import Origin, address_of, base_of, empty_strided_cpu, storage_of
 
 MAX_SNAPSHOT_BYTES = 256 << 10
@@ -66,6 +67,8 @@ def note_array(tensor: torch.Tensor) -> None:
 def note_escape(holder: torch.Tensor | torch.UntypedStorage) -> None:
     if (storage := _storage_behind(holder)) is not None:
         _add(_escaped, storage)
+        if storage.device.type != "cpu" and (owned := aliases.owner_of(storage)):
+            _add(_escaped, owned[0])
 
 
 def forget_block() -> None:
