@@ -11,7 +11,7 @@ from npufuse.ir.expr import Array, Scalar
 from npufuse.ir.prims import BOOL, NUMBERS
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape
-from npufuse.lower.indexing import flipped
+from npufuse.lower.indexing import dense_axis, flipped
 from npufuse.lower.infer import format_strides, require, shared_float, suggested_format
 from npufuse.lower.registry import WHOLE_NUMBERS, declare
 from npufuse.refusal import Refusal
@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 # Eager multiplies each place by 1 / factor in float32. With these factors, the product's floor is right for all places.
 _EXACT_FACTORS, _MOST_PLACES = {*range(1, 17), 32, 64}, 2**20
-_MOST_TERMS = 9  # A block of more elements is summed by a reduction, and one of fewer by as many loads.
+_MOST_TERMS = 9  # Up to this many copies of an element get a load or a store each. More get a loop.
 
 
 def _like(trace: Trace, x: Array, shape: Shape, spatial: int) -> Array:
@@ -101,6 +101,10 @@ def _one_per_block(small: Array) -> Array:
     return small.reshape((*small.shape[:2], *[each for size in small.shape[2:] for each in (size, 1)]))
 
 
+def _each(x: Array, axis: int) -> list[Array]:
+    return [x.narrow(axis, place, 1) for place in range(x.shape[axis])]
+
+
 def _upsampled_size(x: torch.Tensor, sizes: Sequence[int], *_: Any) -> int:
     return prod(x.shape[:2]) * prod(sizes)
 
@@ -109,7 +113,10 @@ def upsample(trace: Trace, x: Array, sizes: Sequence[int], *scales: Scalar | flo
     shared_float([x])
     factors = _factors(x.shape, sizes, scales)
     result = _like(trace, x, (*x.shape[:2], *sizes), len(sizes))
-    trace.write(_blocks(result, factors), _one_per_block(x))
+    blocks = _blocks(result, factors)
+    is_short_run = dense_axis(result) == len(x.shape) - 1 and factors[-1] <= _MOST_TERMS  # Too short for vectors.
+    for copies in _each(blocks, len(blocks.shape) - 1) if is_short_run else [blocks]:
+        trace.write(copies, _one_per_block(x))
     return result
 
 
@@ -127,7 +134,7 @@ def upsample_backward(
         return result
     terms = [blocks]
     for axis in copies:
-        terms = [term.narrow(axis, copy, 1) for term in terms for copy in range(blocks.shape[axis])]
+        terms = [part for term in terms for part in _each(term, axis)]
     trace.write(_one_per_block(result), sum([term.widen() for term in terms[1:]], terms[0].widen()))
     return result
 
