@@ -30,6 +30,11 @@ LOOKED_UP = (
     "aclrtSetStreamFailureMode",
     "aclrtSetSysParamOpt",
 )
+STUB_BODIES = """
+void virtualCountOp();
+static long succeed() { return 0; }
+static long launch() { return virtualCountOp(), 0; }
+"""
 
 
 def install_wheel(site: Path) -> None:
@@ -53,8 +58,9 @@ def op_names(wheel: Path) -> set[str]:
 
 def write_stubs(path: Path, names: set[str]) -> Path:
     """Each name becomes a function that does nothing and succeeds, unless cann/ defines it."""
-    aliases = [f'long {name}(void) __attribute__((weak, alias("succeed")));\n' for name in sorted(names)]
-    path.write_text("".join(['extern "C" {\nstatic long succeed() { return 0; }\n', *aliases, "}\n"]))
+    bodies = {name: "launch" if re.fullmatch(r"aclnn\w+(?<!GetWorkspaceSize)", name) else "succeed" for name in names}
+    aliases = [f'long {name}(void) __attribute__((weak, alias("{bodies[name]}")));\n' for name in sorted(names)]
+    path.write_text("".join(['extern "C" {\n', STUB_BODIES, *aliases, "}\n"]))
     return path
 
 

@@ -1,6 +1,7 @@
 """`torch.compile(backend="npufuse")` on NPU tensors."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -20,8 +21,16 @@ def fresh():
     npufuse.compiled_report(reset=True)
 
 
-def compiled(function, **settings):
-    return torch.compile(function, backend="npufuse", options={"min_numel": 0}, **settings)
+def compiled(function, dynamic=None, **options):
+    return torch.compile(
+        function, backend="npufuse", fullgraph=True, dynamic=dynamic, options={"min_numel": 0, **options}
+    )
+
+
+def in_turn(layers, x):
+    for layer in layers:
+        x = layer(x)
+    return x
 
 
 def chain(x, y):
@@ -58,7 +67,7 @@ def test_a_private_format_is_left_to_torch_npu():
     function(torch.ones(2, 32, 32).half().npu())
     npufuse.compiled_report(reset=True)
     function(in_nz(2, 32, 32))
-    assert npufuse.compiled_report().launches == 0
+    assert npufuse.compiled_report().fallbacks["aten.mul.Tensor", npufuse.Refusal.PRIVATE_FORMAT] == 1
 
 
 def test_results_have_torch_npus_strides_and_gelu(vendor):
@@ -77,7 +86,7 @@ def test_a_batch_norm_network(vendor, left_to_torch_npu):
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 2, 3))
     there, batch = copy.deepcopy(model).npu(), (10 * torch.randn(4, 3, 8, 8), torch.randn(4, 2, 4, 4))
     expected = train(model, batch, torch.optim.SGD(model.parameters(), 0.1))
-    there.compile(backend="npufuse", options={"min_numel": 0, "disable_ops": left_to_torch_npu})
+    there.forward = compiled(partial(in_turn, there), disable_ops=left_to_torch_npu)
     assert_trained_alike(train(there, batch, torch.optim.SGD(there.parameters(), 0.1)), expected)
     assert_close(there.state_dict(), model.state_dict(), check_device=False)
     assert npufuse.compiled_report().launches
@@ -87,7 +96,7 @@ def test_a_compiled_model_beside_a_fused_optimizer_of_torch_npu(vendor):
     model = nn.Sequential(nn.Linear(16, 24), nn.Tanh(), nn.Linear(24, 8))
     there, batch = copy.deepcopy(model).npu(), (torch.randn(12, 16), torch.randn(12, 8))
     expected = train(model, batch, torch.optim.AdamW(model.parameters(), 0.01), steps=5)
-    there.compile(backend="npufuse")
+    there.forward = compiled(partial(in_turn, there))
     with npufuse.fusion(min_numel=0):
         losses = train(there, batch, torch_npu.optim.NpuFusedAdamW(there.parameters(), 0.01), steps=5)
     assert_trained_alike(losses, expected)

@@ -151,6 +151,18 @@ def test_options_that_wait_for_the_device_leave_a_capture_to_torch_npu(graph, st
     assert_replays(graph, static, result, torch.clone)
 
 
+def test_a_step_that_was_too_short_to_fuse_is_fused_for_a_graph(graph, static):
+    """The host's time is then spent once, and the kernels' time is saved at every replay."""
+    step = npufuse.fusion(affine)
+    for _ in range(8):
+        step(static)
+    before = step.report.launches
+    with torch.npu.graph(graph):
+        result = step(static)
+    assert step.report.launches == before + 1
+    assert_replays(graph, static, result, affine)
+
+
 def test_a_compiled_function(graph, static):
     compiled = torch.compile(affine, backend="npufuse")
     compiled(static)

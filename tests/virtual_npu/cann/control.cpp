@@ -1,8 +1,9 @@
-// Devices, error reporting, and the two functions through which tests steer and watch the virtual NPU.
+// Devices, error reporting, and the functions through which tests steer and watch the virtual NPU.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstring>
 
@@ -69,6 +70,10 @@ extern "C" int virtualCalls(const char* function) {
   std::lock_guard held(mutex);
   return calls[function];
 }
+
+static std::atomic<int> ops;
+extern "C" void virtualCountOp() { ++ops; }
+extern "C" int virtualOps() { return ops + virtualCalls("aclnnInplaceCopy"); }
 
 const char* aclGetRecentErrMsg() {
   static thread_local std::string reported;

@@ -38,7 +38,12 @@ void run(const Binary& binary, uint32_t blocks, std::string arguments, aclrtPlac
     faults[stream.device] = message;
 }
 
+bool skipsKernels = false;
+
 }  // namespace
+
+// For timing the host alone. Unlike a setting, this leaves the process that tests new kernels as it is.
+extern "C" void virtualSkipKernels() { skipsKernels = true; }
 
 aclError aclrtBinaryLoadFromData(const void* data, size_t bytes, const aclrtBinaryLoadOptions* options,
                                  aclrtBinHandle* handle) {
@@ -81,6 +86,6 @@ aclError aclrtLaunchKernelWithHostArgs(aclrtFuncHandle function, uint32_t blocks
   aclrtPlaceHolderInfo table = count ? *placeholders : aclrtPlaceHolderInfo{0, uint32_t(bytes)};
   if (count > 1 || table.dataOffset > bytes || table.addrOffset + 8 > table.dataOffset)
     return fail(ACL_ERROR_INVALID_PARAM, "the placeholder is out of range");
-  if (setting("idle").empty()) stream->submit([=] { run(*binary, blocks, copy, table, *stream); });
+  if (!skipsKernels) stream->submit([=] { run(*binary, blocks, copy, table, *stream); });
   return ACL_SUCCESS;
 }

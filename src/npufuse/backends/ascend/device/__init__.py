@@ -10,7 +10,7 @@ from npufuse.backends.ascend.device.installation import describe
 from npufuse.backends.base import Device
 from npufuse.refusal import Refusal, Refused
 
-__all__ = ["LENDING_OPS", "describe", "flush_points", "open_device"]
+__all__ = ["LENDING_OPS", "describe", "flush_points", "is_capturing", "open_device"]
 
 logger = logging.getLogger("npufuse")
 
@@ -33,6 +33,13 @@ def flush_points() -> list[tuple[object, str]]:
     from npufuse.backends.ascend.device.npu import FLUSH_POINTS
 
     return FLUSH_POINTS
+
+
+def is_capturing() -> bool:
+    """Whether this thread's work is being recorded into a graph. Imports torch_npu, but opens no device."""
+    from torch_npu import npu
+
+    return bool(npu.is_initialized() and npu.is_current_stream_capturing())
 
 
 @functools.cache
