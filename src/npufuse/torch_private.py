@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import cache, partial, reduce
@@ -470,6 +470,7 @@ def trace_to_aten(module: Any, inputs: list[Any], compiler: Callable[..., Any], 
     What `compiler` returns is called with one list of inputs, and may empty it.
     """
     from torch._dynamo.backends.common import aot_autograd
+    from torch._inductor import config
 
     def boxed(graph: Any, examples: list[Any]) -> Any:
         run: Any = partial(compiler(graph, examples))
@@ -477,7 +478,23 @@ def trace_to_aten(module: Any, inputs: list[Any], compiler: Callable[..., Any], 
         return run
 
     trace = aot_autograd(fw_compiler=boxed, partition_fn=partitioner, keep_inference_input_mutations=True)
-    return trace(module, inputs)
+    with config.patch(fallback_random=True):  # type: ignore[attr-defined]  # Or a draw that nothing uses is dropped.
+        return trace(module, inputs)
+
+
+@contextmanager
+def traced_whole(ops: Iterable[OpOverload]) -> Iterator[None]:
+    """A context in which tracing runs these ops as eager does, and not the Python rewrites that it has for them."""
+    keys = _KEY.Autograd, _KEY.CompositeImplicitAutograd
+    rewrites = {op: {key: op.py_kernels.pop(key) for key in keys if key in op.py_kernels} for op in ops}
+    try:
+        for op in rewrites:
+            op._dispatch_cache.clear()
+        yield
+    finally:
+        for op, kernels in rewrites.items():
+            op.py_kernels.update(kernels)
+            op._dispatch_cache.clear()
 
 
 def partition(joint: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,15 +9,26 @@ import torch
 from torch.fx import GraphModule
 
 from npufuse.choices import environment_switch
+from npufuse.compiled.expansions import restore_scaled_updates
 from npufuse.compiled.graph import Caller, CompiledGraph, outside_blocks
 from npufuse.compiled.rewrite import is_view
 from npufuse.lower.options import Options, parse
+from npufuse.lower.registry import overloads
 from npufuse.report import Report
-from npufuse.torch_private import forbid_recomputation, partition, trace_to_aten
+from npufuse.torch_private import forbid_recomputation, partition, trace_to_aten, traced_whole
 
 aten: Any = torch.ops.aten
 
 _CALLER = 'torch.compile(backend="npufuse")'
+
+# Tracing would take these ops apart, and round differently. Resizing with symbolic sizes cannot be traced otherwise.
+_SHRINKS = [aten.hardshrink.default, aten.softshrink.default]
+_RESIZES = [
+    op
+    for rank, linear in [(1, "linear"), (2, "bilinear"), (3, "trilinear")]
+    for name in (f"upsample_nearest{rank}d", f"_upsample_nearest_exact{rank}d", f"upsample_{linear}{rank}d")
+    for op in overloads("aten", name)
+] + overloads("aten", "upsample_bicubic2d")
 
 
 def compile_graph(
@@ -28,7 +39,10 @@ def compile_graph(
     parsed = parse(options or {}, _CALLER, without=("poison", "enabled"))
     if environment_switch("NPUFUSE_DISABLE"):
         return module.forward
-    return trace_to_aten(module, inputs, partial(_compile, parsed, Caller()), _partition)
+    restore_scaled_updates(module)
+    is_dynamic = any(isinstance(n.meta.get("example_value"), torch.SymInt) for n in module.graph.nodes)
+    with traced_whole(_SHRINKS if is_dynamic else _SHRINKS + _RESIZES):
+        return trace_to_aten(module, inputs, partial(_compile, parsed, Caller()), _partition)
 
 
 def compiled_report(*, reset: bool = False) -> Report:

@@ -9,16 +9,41 @@ from operator import getitem
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 aten = torch.ops.aten
 
 Emit = Callable[..., Any]
-EXPANSIONS: dict[Any, Callable[..., Any]] = {}
+_EXPANSIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def expand(node: Node, emit: Emit, args: tuple, kwargs: dict[str, Any]) -> Any:
+    written_as = (node.meta.get("source_fn_stack") or [(None, None)])[-1][1]
+    if node.target not in _EXPANSIONS or written_as in (torch.bernoulli, "bernoulli"):  # That one was not in place.
+        return None
+    return _EXPANSIONS[node.target](emit, *args, **kwargs)
+
+
+def restore_scaled_updates(module: GraphModule) -> None:
+    """In Dynamo's graph, before tracing. It splits `x.addcmul_(a, b, value=v)` into `fma(a * b, v, x)`, which rounds in
+    other places, and likewise `addcdiv_`, and `add_` with a tensor for `alpha`."""
+    wholes: dict[Any, Any] = {torch.mul: torch.addcmul, torch.div: torch.addcdiv}
+    for owner in module.modules():
+        if not isinstance(owner, GraphModule):
+            continue
+        splits = [node for node in owner.graph.nodes if str(node.target) == "prims.fma.default"]
+        for node in splits:
+            term, value, x = node.args
+            if not isinstance(value, Node) and term.target in wholes:
+                node.target, node.args, node.kwargs = wholes[term.target], (x, *term.args), {"value": value}
+            elif isinstance(value, Node) and isinstance(value.meta.get("example_value"), torch.Tensor):
+                node.target, node.args = torch.addcmul, (x, term, value)
+        if splits:
+            owner.recompile()
 
 
 def _expands(op: Any) -> Callable[[Callable[..., Any]], Any]:
-    return lambda expansion: EXPANSIONS.setdefault(op, expansion)
+    return lambda expansion: _EXPANSIONS.setdefault(op, expansion)
 
 
 def _example(x: Node | torch.Tensor) -> torch.Tensor:
@@ -57,8 +82,7 @@ def _dropout_backward(emit: Emit, grad: Any, mask: Any, scale: float) -> Any:
 @_expands(aten.bernoulli.p)
 def _bernoulli(emit: Emit, x: Any, p: float, *, generator: Any = None) -> Any:
     """The functional form draws in row-major order, where the in-place one that it stands for follows the strides."""
-    is_blank = isinstance(x, Node) and x.target in (aten.empty_like.default, aten.new_empty.default)
-    if not is_blank or generator is not None or not _example(x).is_cpu:
+    if generator is not None or not _example(x).is_cpu:
         return None
     return emit(aten._to_copy.default, _mask(emit, x, p), dtype=_example(x).dtype)
 
@@ -85,9 +109,22 @@ def _literal(emit: Emit, x: Any) -> Any:
     return emit(aten.clone.default, x)
 
 
+@_expands(aten._foreach_copy.default)
+def _copies(emit: Emit, targets: list[Any], sources: list[Any], *non_blocking: bool) -> Any:
+    copies = tuple([emit(aten.clone.default, target) for target in targets])
+    for copy, source in zip(copies, sources, strict=True):
+        emit(aten.copy_.default, copy, source, *non_blocking)
+    return copies
+
+
+@_expands(aten._unsafe_index.Tensor)
+def _index(emit: Emit, x: Any, indices: list[Any]) -> Any:
+    return emit(aten.index.Tensor, x, indices)
+
+
 def _draw_like(op: Any) -> None:
     """The op reads no element of its tensor, which therefore need not be stored."""
-    EXPANSIONS[op] = lambda emit, x, *args, **kwargs: emit(op, emit(aten.empty_like.default, x), *args, **kwargs)
+    _EXPANSIONS[op] = lambda emit, x, *args, **kwargs: emit(op, emit(aten.empty_like.default, x), *args, **kwargs)
 
 
 for _op in (aten.rand_like.default, aten.randn_like.default):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from npufuse.compiled.expansions import EXPANSIONS
+from npufuse.compiled.expansions import expand
 from npufuse.torch_private import OpOverload, name_of, parameters_of
 
 aten = torch.ops.aten
@@ -119,7 +119,7 @@ class _Rewriter:
         if node.target is getitem and type(args[0]) is tuple:
             args[0][args[1]].meta.update(self.meta)
             return args[0][args[1]]
-        if node.target in EXPANSIONS and (results := EXPANSIONS[node.target](self.emit, *args, **kwargs)):
+        if results := expand(node, self.emit, args, kwargs):
             return results
         if self.may_move_writes and node.target in _SCATTERS:
             return self._scatter(node)
