@@ -22,7 +22,9 @@ Ranges = Iterable[tuple[int, int]]  # Each is an address and a length in bytes.
 class Binary(Protocol):
     """A kernel that is built and loaded."""
 
-    compiled: bool  # False if it came from the disk cache.
+    @property
+    def compiled(self) -> bool:
+        """False if it came from the disk cache."""
 
     def launch(self, blocks: int, arguments: bytes, readable: Ranges, writable: Ranges, table: bytes = b"") -> None:
         """Runs `blocks` blocks of the kernel. The simulator enforces the ranges, and a device ignores them.

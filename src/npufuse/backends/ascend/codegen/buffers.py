@@ -145,9 +145,9 @@ class Buffers:
             return conflicts + self._growth * added + _GROWTH_OF_THE_FULLEST * beyond, fullness
 
         slot = self._slots[register] = min(slots, key=price)
-        room = list(self.areas.get(slot.area, Room()))
-        room[slot.part] = max(room[slot.part], slot.start + slot.size)
-        self.areas[slot.area] = Room(*room)
+        ends = list(self.areas.get(slot.area, Room()))
+        ends[slot.part] = max(ends[slot.part], slot.start + slot.size)
+        self.areas[slot.area] = Room(*ends)
 
     def _conflicts(self, ports: _Ports) -> float:
         """The share of its repeats that would wait for a bank, judged by the registers that have a place so far."""
@@ -165,7 +165,8 @@ class Buffers:
     def place(self, register: Register) -> tuple[Area, Room, bool]:
         """A register's area, the offset of its slot there, and whether it is skewed."""
         area, part, start, _, is_skewed = self._slots[register]
-        return area, Room(*self.areas[area][:part], start), is_skewed
+        offset = [*self.areas[area][:part], start]
+        return area, Room(*offset), is_skewed
 
     def statements(self, code: Code) -> Iterator[str]:
         """The vector unit overlaps instructions, so a barrier parts any two that conflict, and ends the code."""

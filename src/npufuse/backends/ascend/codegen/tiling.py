@@ -176,11 +176,11 @@ class _Planner:
         def passes(access: Access) -> int:
             return 1 if tiling.sweeps == 1 else max(body.last_pass + 1 - access.level, 1)
 
-        total = sum(self._transfer(each, tiling) * visits * passes(each) for each in body.streamed)
-        total += sum(self._transfer(each, tiling) * visits for each in body.element_stores)
-        total += sum(self._transfer(each, tiling) * jobs for each in body.row_stores)
+        moved = sum(self._transfer(each, tiling) * visits * passes(each) for each in body.streamed)
+        moved += sum(self._transfer(each, tiling) * visits for each in body.element_stores)
+        moved += sum(self._transfer(each, tiling) * jobs for each in body.row_stores)
         partial_rows = divide_up(tiling.runs, tiling.teams) * divide_up(tiling.sweeps, tiling.parts)
-        total += len(body.kernel.column_sums) * partial_rows * (_TRANSFER_PRICE + 2 * 4 * tiling.extents[-1])
+        moved += len(body.kernel.column_sums) * partial_rows * (_TRANSFER_PRICE + 2 * 4 * tiling.extents[-1])
         waiting = sum(
             self._transfer(each, tiling) * self._reads(each, tiling, visits, passes(each)) for each in body.held
         )
@@ -188,7 +188,7 @@ class _Planner:
         instructions, cycles = body.work
         visits *= 1 if tiling.sweeps == 1 else body.last_pass + 1
         computing = visits * (instructions * INSTRUCTION_CYCLES + cycles * tiling.rows * tiling.pitch / REPEAT_LANES)
-        moving = total / _BYTES_PER_CYCLE
+        moving = moved / _BYTES_PER_CYCLE
         launches = body.last_pass + bool(body.row_stores) if tiling.parts > 1 else 0
         # The two overlap, but for one visit.
         overlapped = max(moving, computing) + min(moving, computing) / visits

@@ -25,7 +25,7 @@ class _Rate(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("cycles", c_double))
 
 
-_RATES = (_Rate * len(rates.REPEAT_CYCLES))(*((name.encode(), cycles) for name, cycles in rates.REPEAT_CYCLES.items()))
+_RATES = (_Rate * len(rates.REPEAT_CYCLES))(*(_Rate(name.encode(), each) for name, each in rates.REPEAT_CYCLES.items()))
 
 
 class Timing(ctypes.Structure):

@@ -145,7 +145,7 @@ __aicore__ inline int64_t firstSlot(const TileWalk<rank>& walk, const Visit<rank
   return (reduction * walk.jobs + visit.job) * walk.partials * slotLanes(walk);
 }
 
-// These three fold a tile along the reduced axes. The first serves a column reduction, and leaves its result in the tile.
+// These three fold a tile along the reduced axes. The first, for a column reduction, leaves its result in the tile.
 template <Folding kind, int rank, class T>
 __aicore__ inline void foldReducedRows(const TileWalk<rank>& walk, const Visit<rank>& visit, int64_t kept,
                                        const LocalTensor<T>& tile) {

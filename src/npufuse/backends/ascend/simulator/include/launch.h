@@ -22,7 +22,7 @@ typedef struct {
   double cycles;
 } NpufuseRate;
 
-/* The time model's constants, and then its results, which start at zero. The two arrays have one entry for each block. */
+/* The time model's constants, and then its results, which start at zero. The arrays have an entry for each block. */
 typedef struct {
   double instruction_cycles, transfer_cycles, bytes_per_cycle;
   const NpufuseRate* rates;

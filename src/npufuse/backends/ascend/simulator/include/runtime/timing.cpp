@@ -1,6 +1,6 @@
 // The time model: when each pipe starts and ends its instructions, in cycles.
 //
-// The unified buffer has three thirds of 64 KiB, and in each, blocks of 32 bytes go round 16 banks. The three banks with
+// The unified buffer has three thirds of 64 KiB, and in each, blocks of 32 bytes go round 16 banks. Three banks with
 // one number are a group. In one cycle a group gives one block and takes one, and a bank does only one of the two.
 #include "machine.h"
 
