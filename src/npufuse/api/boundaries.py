@@ -18,6 +18,7 @@ from torch.autograd.profiler import record_function
 
 from npufuse import forks
 from npufuse import torch_private as private
+from npufuse.backends.devices import is_capturing_graph
 from npufuse.capture.block import Block
 from npufuse.capture.mode import this_thread
 from npufuse.capture.parts import CUT, Part
@@ -116,6 +117,8 @@ def _visit(block: Block, part: Part) -> Visit | None:
     """None if the part's ops are to count as those of the part around it."""
     if not block.has_guards:
         return Visit(block, None, False)
+    if is_capturing_graph():
+        return Visit(block, None, True)
     if part.wait and queue.calls and block.is_on and part.advantage > -CUT:
         return None
     part.visits += block.is_on

@@ -8,6 +8,7 @@ from timeit import repeat
 from npufuse import forks, guards
 from npufuse import torch_private as private
 from npufuse.api.boundaries import hooks
+from npufuse.backends.devices import is_capturing_graph
 from npufuse.capture import parts
 from npufuse.capture.block import Block
 from npufuse.capture.interrupts import HeldInterrupt
@@ -22,7 +23,7 @@ with_statements = Part("the program")  # Its children are the `with` blocks, by 
 
 def enter(options: Options, home: Part, key: Hashable) -> Block:
     """Opens a block. What has been learnt of it is kept in `home`, under `key`."""
-    if options.fuses_all:
+    if options.fuses_all or is_capturing_graph():
         return _open(Block(options, this_thread.mode, None, True), needs_guards=True, needs_hooks=False)
     root = home.children.get(key) or home.child(key, "the whole block", parts.GUARDS)
     block = Block(options, this_thread.mode, root, root.begin())

@@ -1,5 +1,6 @@
 """Chooses the backend for a torch device."""
 
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -91,6 +92,14 @@ def host(backend: str) -> Host:
 
     runtime = SimulatedRuntime()
     return Host(AscendBackend(runtime), CubeBackend(runtime))
+
+
+def is_capturing_graph() -> bool:
+    """Whether an accelerator records this thread's work for replay. The host's time is then paid only once."""
+    for accelerator in ACCELERATORS.values():  # A generator would double the cost of the usual answer.
+        if accelerator.package in sys.modules and accelerator.driver.is_capturing():
+            return True
+    return False
 
 
 def device_for(device: torch.device, backend: str) -> Device:

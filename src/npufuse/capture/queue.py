@@ -65,8 +65,6 @@ class Queue:
                     self._is_busy = False
                 call.buffers, call.offsets = [], ()
                 self.flush([crowded], Flush.QUEUE_FULL if crowded.context is call.context else Flush.THREAD)
-            if call.signature.holds_indices:
-                self.flush([buffer for buffer in call.buffers if buffer.is_written], Flush.INDICES)
             return results
 
     def _append(self, call: Call, tensors: list[torch.Tensor]) -> list[torch.Tensor]:

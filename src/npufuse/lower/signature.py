@@ -11,7 +11,6 @@ import torch
 from npufuse.backends.devices import device_for
 from npufuse.backends.interpreter import TORCH_DTYPES
 from npufuse.ir.expr import Array, Scalar
-from npufuse.ir.prims import I64
 from npufuse.ir.trace import IndexCheck
 from npufuse.ir.view import View, may_overlap, may_overlap_itself
 from npufuse.lower import foreach, gates, probe, registry
@@ -25,7 +24,6 @@ from npufuse.refusal import Refusal, Refused
 from npufuse.torch_private import OpOverload, name_of, parameters_of
 
 MAX_SIGNATURES = 2048
-MAX_INDICES = 4096  # PyTorch reads lengths and cut points straight from int64 vectors, and those are short.
 
 
 class Use(NamedTuple):
@@ -199,9 +197,6 @@ class Signature:
         self.views = [use.view for use in self.uses] + [output.view for output in self.outputs if output.nbytes]
         self.stores = [view for view in self.views if view.buffer in written]
         self.traffic = sum(min(v.traffic, read[v.buffer]) + v.traffic * (v.buffer in written) for v in self.views)
-        self.holds_indices = any(view.dtype is I64 and is_short(view.shape) for view in fresh) or any(
-            use.writes and use.view.dtype is I64 for use in self.uses
-        )
 
     def _find_rivals(self, members: list[tuple[tuple, dict[str, Any]]]) -> list[tuple[int, int]]:
         """The pairs of uses, a written one first, whose overlap eager would reject or leave undefined.
@@ -223,10 +218,6 @@ class Signature:
         if poison and self.torch_device == CPU:
             return lambda: allocate().fill_(float("nan") if view.dtype.is_float else 85)
         return allocate
-
-
-def is_short(shape: tuple[int, ...]) -> bool:
-    return len(shape) <= 1 and prod(shape) <= MAX_INDICES
 
 
 def _default(value: Any) -> Any:
