@@ -223,6 +223,13 @@ def test_partial_and_strided_vectors_touch_nothing_else(built):
         check_launch(built.program(name), kernel, layout(kernel, (3, columns), seed=columns))
 
 
+@pytest.mark.parametrize("stride", [2, 3, 4])
+def test_small_strides_touch_nothing_else(built, stride):
+    ((name, kernel),) = each(built, "access")
+    for columns in (1, 5, 16, 35):
+        check_launch(built.program(name), kernel, layout(kernel, (stride, columns)))
+
+
 def test_iota_and_take(built):
     ((name, kernel),) = each(built, "indexed")
     for columns in (1, 7, 35):

@@ -14,7 +14,8 @@ from npufuse.ir.prims import EVERY_DTYPE, I32, I64, PRIMITIVES
 INCLUDE = Path(__file__).with_name("include")
 
 PORTABLE_FLAGS = (
-    *("-O2", "-pipe", "-fno-math-errno", "-fno-trapping-math"),
+    "-O1",  # The source is vector code already. -O2 takes half as long again, and its kernels are no faster.
+    *("-pipe", "-fno-math-errno", "-fno-trapping-math"),
     "-ffp-contract=off",  # Each op must round as eager does, so a product is never fused with the addition after it.
     "-fno-tree-ter",  # GCC would put interleaved vectors back one after the other.
     "-fno-tree-vectorize",  # It would rebuild strided loads on the stack, at six times the cost.
@@ -24,7 +25,11 @@ PORTABLE_FLAGS = (
 _QUICK_LINK = ("-nostdlib", "-fno-lto")
 _RUNTIME_FLAGS = ("-O1", "-pipe", *_QUICK_LINK)
 _MAX_STORES = 12
-_FASTER_ALONE = "_softmax _log_softmax var std var_mean std_mean linalg_vector_norm exp tanh silu"
+_FASTER_ALONE = """
+    _softmax _log_softmax var std var_mean std_mean linalg_vector_norm exp tanh silu xlogy tril triu smooth_l1_loss
+    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits _prelu_kernel_backward
+    upsample_nearest2d embedding_dense_backward
+"""
 
 
 class CpuBackend:

@@ -9,8 +9,8 @@ from npufuse.ir.prims import REDUCTIONS, cost
 
 _WORTH_KEEPING = 8  # The cost from which a value is cheaper to write to scratch and read back than to recompute.
 _WORTH_HOISTING = 4  # Likewise for a value that is written once and read in every row.
-_LONG_CHAIN = 16  # The cost of dependent instructions from which a core cannot overlap iterations by itself.
-_MAX_INTERLEAVED = 300  # The cost of a loop body beyond which compiling it would take too long.
+_MAX_UNROLLED = 300  # The cost of a loop body beyond which compiling it would take too long.
+_LIGHT = 8  # The cost of a pass that only waits for memory, however it is written.
 _COLUMN_BYTES = 32 << 10  # What a block of columns may keep, so that it stays in the first-level cache.
 _MIN_BLOCK, _MAX_BLOCK = 256, 4096
 
@@ -54,11 +54,13 @@ class Passes:
         self.final_stores = [
             store for store in kernel.stores if any(kernel.reduced) and not kernel.is_per_element(store)
         ]
-        self.in_order = self._plan_passes()
-        for each in self.in_order:
-            each.ways = self._count_ways(each)
         self.loaded = {instr.slot for instr in kernel.body if instr.prim == "load"}
         self.walked = self.loaded | {store.operand for store in kernel.outputs}  # All but iotas and tables.
+        self.in_order = self._plan_passes()
+        self.shares_rows = not kernel.column_sums  # Otherwise threads that cooperate take whole rows.
+        self.batches_rows = len(self.in_order) > 1 and self.swept[0] > 0 and not self.has_columns
+        for each in self.in_order:
+            each.ways = self._count_ways(each)
         self.prefetched = self._find_prefetched()
         for turn, operand in enumerate(self.prefetched, 1):
             self.in_order[turn % len(self.in_order)].prefetched.append(operand)
@@ -80,6 +82,23 @@ class Passes:
     def element_cost(self) -> int:
         """Roughly the additions that one point of the loop nest is worth."""
         return sum(self._cost(each.values) + 2 * len(self._roots(each)) for each in self.in_order)
+
+    @cached_property
+    def of_each_row(self) -> list[int]:
+        """The per-row values that change from one row to the next."""
+        return [value for value in sorted(self.per_row) if self.kernel.spans[value].bit_length() == self.swept[0]]
+
+    @cached_property
+    def kept_rows(self) -> dict[int, int]:
+        """Those of them that a later pass reads, and the pass in whose loop over the rows each becomes known."""
+        body, depths = self.kernel.body, self.kernel.depths
+        known_in = {value: max(depths[value] - 1, 0) for value in self.of_each_row}
+        reads = [(store.value, len(self.in_order) - 1) for store in self.final_stores]
+        reads += [(arg, number) for value, number in known_in.items() for arg in body[value].args]
+        for number, each in enumerate(self.in_order):
+            reads += [(root, number) for root in self._roots(each)]
+            reads += [(arg, number) for value in self.needed(each.values, self.per_element) for arg in body[value].args]
+        return {value: known_in[value] for value, number in sorted(reads) if known_in.get(value, number) < number}
 
     def needed(self, roots: Iterable[int], among: Collection[int], given: Collection[int] = ()) -> list[int]:
         """The members of `among` that it takes to compute `roots`, in program order. `given` ones need no others."""
@@ -137,17 +156,11 @@ class Passes:
         return self._cost(self.needed([value], self.per_element, saved)) >= _WORTH_KEEPING
 
     def _count_ways(self, each: Pass) -> int:
-        """Interleaves several vectors' instructions where one vector's would mostly wait for each other."""
-        kernel = self.kernel
-        chains: dict[int, int] = {}
-        for value in each.values:
-            prim, _, args, _ = kernel.body[value]
-            chains[value] = 0 if value in each.fetched else cost(prim) + max([0, *(chains.get(a, 0) for a in args)])
-        is_strided = any(operand.strides[-1] is Stride.ANY for operand in kernel.operands)
-        if self.has_columns or is_strided or max(chains.values(), default=0) < _LONG_CHAIN:
+        if any(self.kernel.operands[operand].strides[-1] is Stride.ANY for operand in self.walked):
             return 1
-        choices = (4, 2) if kernel.rank == 1 else (2,)  # Rows may be short, and the vectors beyond their end are waste.
-        return next((ways for ways in choices if ways * self._cost(each.values) <= _MAX_INTERLEAVED), 1)
+        work = self._cost(set(each.values) - each.fetched) + len(each.fetched)
+        choices = (2,) if work < _LIGHT and not each.reductions else (4, 2)
+        return next((ways for ways in choices if ways * work <= _MAX_UNROLLED), 1)
 
     @cached_property
     def prefetch_axis(self) -> int:

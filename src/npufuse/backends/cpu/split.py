@@ -12,8 +12,7 @@ from npufuse.ir.kernel import Geometry, Kernel
 MAX_RANK = 8
 MAX_OPERANDS = 36
 GRANULE = 16
-_TOTALS_BYTES = 256 << 10
-_MAX_WAYS = 4
+_COLUMN_SUM_BYTES = 256 << 10
 
 # Work is counted in additions on one element, as `Passes.element_cost` is.
 PARALLEL_WORK = 1 << 18  # Less than this is done before other threads could be of help.
@@ -31,8 +30,8 @@ class Split(NamedTuple):
 
 
 def holds_row(kernel: Kernel, columns: int) -> bool:
-    """Whether a thread's scratch has room for a row of doubles for each of the kernel's totals."""
-    return 8 * (columns + _MAX_WAYS * GRANULE) * len(kernel.column_sums) <= _TOTALS_BYTES
+    """Whether a thread's scratch has room for a row of doubles for each of the kernel's column sums."""
+    return 8 * (columns + GRANULE) * len(kernel.column_sums) <= _COLUMN_SUM_BYTES
 
 
 def split(passes: Passes, geometry: Geometry, threads: int) -> Split:

@@ -86,7 +86,58 @@ typedef uint64_t eight_quads __attribute__((vector_size(64)));
                                                 (eight_quads){q[0], q[1], q[2], q[3], q[4], q[5], q[6], q[7]}))
 #define SCATTER_LANE(i) *(i ? (p += stride, OPAQUE(p)) : p) = r[i]
 
-// Strided access goes lane by lane: the gather instructions are no faster on AMD, or on Intel with current microcode.
+VECTOR_FN void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+#define PREFETCH_AHEAD(p) prefetch((const char*)(p) + 4096)
+
+// Every other element of two vectors. The second starts one early, so that it ends with the last element wanted.
+#define EVEN_LANE(i) 2 * i < LANES ? low[2 * i % LANES] : high[(2 * i + 1) % LANES]
+#define EVEN_INDEX(i) 2 * i < LANES ? 2 * i : sizeof low / sizeof low[0] + (2 * i + 1) % LANES
+#ifdef __clang__
+#define EVEN_LANES(B) (packed##B){EACH_LANE(EVEN_LANE)}
+#else
+#define EVEN_LANES(B) __builtin_shuffle(low, high, (packed##B){EACH_LANE(EVEN_INDEX)})
+#endif
+
+// Strides up to 4 go a vector of memory at a time, through a permute and a mask of the elements that are the operand's.
+#ifdef NPUFUSE_AVX512
+#define IS_CLOSE(B, stride) (B > 8 && (uint64_t)(stride) - 2 <= 2)
+#define CLOSE_ELEMENTS(stride, t) \
+    ((stride == 2 ? 0x55555555ull : stride == 3 ? 0x249249249249ull : 0x1111111111111111ull) & \
+     ~0ull >> (64 - TAIL_COUNT(t) * stride))
+#define PERMUTE(B, v, index) ASM2(packed##B, "vperm" PERMUTE_SIZE##B " %2, %1, %0", index, v)
+#define PERMUTE_SIZE8 "b"
+#define PERMUTE_SIZE16 "w"
+#define PERMUTE_SIZE32 "d"
+#define PERMUTE_SIZE64 "q"
+#define GATHER_CLOSE(B, p, stride, t)                                                                        \
+    if (IS_CLOSE(B, stride)) {                                                                               \
+        const packed##B places = (packed##B){EACH_LANE(LANE_INDEX)} * (uint##B##_t)stride;                   \
+        packed##B r = {0};                                                                                   \
+        uint##B##_t first = 0;                                                                               \
+        for (uint64_t live = CLOSE_ELEMENTS(stride, t); live; live >>= LANES, first += LANES) {              \
+            const packed##B part = read_part##B(p + first, live), is_earlier = (packed##B)(places < first);  \
+            r = (r & is_earlier) | (PERMUTE(B, part, places) & ~is_earlier);                                 \
+            PREFETCH_AHEAD(p + first);                                                                       \
+        }                                                                                                    \
+        return r;                                                                                            \
+    }
+#define SCATTER_CLOSE(B, p, stride, r, t)                                                                    \
+    if (IS_CLOSE(B, stride)) {                                                                               \
+        const uint##B##_t inverse = stride == 2 ? 128 : stride == 3 ? 86 : 64;                               \
+        packed##B scaled = (packed##B){EACH_LANE(LANE_INDEX)} * inverse;                                     \
+        for (uint64_t live = CLOSE_ELEMENTS(stride, t); live; live >>= LANES, p += LANES) {                  \
+            write_part##B(p, PERMUTE(B, r, scaled >> 4 >> 4), live);                                         \
+            scaled += (uint##B##_t)(LANES * inverse);                                                        \
+            PREFETCH_AHEAD(p);                                                                               \
+        }                                                                                                    \
+        return;                                                                                              \
+    }
+#else
+#define GATHER_CLOSE(B, p, stride, t)
+#define SCATTER_CLOSE(B, p, stride, r, t)
+#endif
+
+// Other strides go lane by lane: the gather instructions are no faster on AMD, or on Intel with current microcode.
 #define PACKED_ACCESS(B)                                                                                     \
     typedef uint##B##_t raw##B __attribute__((may_alias));                                                   \
     VECTOR_FN packed##B gather_part##B(const raw##B* p, int64_t stride, tail_t t) {                          \
@@ -97,16 +148,6 @@ typedef uint64_t eight_quads __attribute__((vector_size(64)));
     VECTOR_FN void scatter_part##B(raw##B* p, int64_t stride, packed##B all, tail_t t) {                     \
         union { packed##B all; uint##B##_t lane[LANES]; } r = {all};                                         \
         for (int i = 0; i < TAIL_COUNT(t); i++, p += stride) *OPAQUE(p) = r.lane[i];                         \
-    }                                                                                                        \
-    VECTOR_FN packed##B gather##B(const raw##B* p, int64_t stride, tail_t t) {                               \
-        if (RARELY(t != FULL_TAIL)) return gather_part##B(p, stride, t);                                     \
-        uint64_t quads[8] = {0};                                                                             \
-        EACH_LANE(GATHER_LANE);                                                                              \
-        return (packed##B)JOINED(sizeof(packed##B), quads);                                                  \
-    }                                                                                                        \
-    VECTOR_FN void scatter##B(raw##B* p, int64_t stride, packed##B r, tail_t t) {                            \
-        if (RARELY(t != FULL_TAIL)) scatter_part##B(p, stride, r, t);                                        \
-        else EACH_LANE(SCATTER_LANE);                                                                        \
     }                                                                                                        \
     VECTOR_FN packed##B read##B(const raw##B* p, tail_t t) {                                                 \
         if (IS_PARTIAL(t)) return read_part##B(p, t);                                                        \
@@ -124,6 +165,24 @@ typedef uint64_t eight_quads __attribute__((vector_size(64)));
         else if (B * LANES == 32) *(unaligned32*)p = r.words[0];                                             \
         else if (B * LANES == 64) *(unaligned64*)p = r.quads[0];                                             \
         else *(unaligned_packed##B*)p = all;                                                                 \
+    }                                                                                                        \
+    VECTOR_FN packed##B gather##B(const raw##B* p, int64_t stride, tail_t t) {                               \
+        if (stride == 2 && t == FULL_TAIL) {                                                                 \
+            const packed##B low = read##B(p, FULL_TAIL), high = read##B(p + LANES - 1, FULL_TAIL);           \
+            PREFETCH_AHEAD(p);                                                                               \
+            if (B * LANES > 256) PREFETCH_AHEAD(p + LANES);                                                  \
+            return EVEN_LANES(B);                                                                            \
+        }                                                                                                    \
+        GATHER_CLOSE(B, p, stride, t)                                                                        \
+        if (RARELY(t != FULL_TAIL)) return gather_part##B(p, stride, t);                                     \
+        uint64_t quads[8] = {0};                                                                             \
+        EACH_LANE(GATHER_LANE);                                                                              \
+        return (packed##B)JOINED(sizeof(packed##B), quads);                                                  \
+    }                                                                                                        \
+    VECTOR_FN void scatter##B(raw##B* p, int64_t stride, packed##B r, tail_t t) {                            \
+        SCATTER_CLOSE(B, p, stride, r, t)                                                                    \
+        if (RARELY(t != FULL_TAIL)) scatter_part##B(p, stride, r, t);                                        \
+        else EACH_LANE(SCATTER_LANE);                                                                        \
     }
 
 #define UNALIGNED __attribute__((aligned(1), may_alias))
@@ -141,7 +200,9 @@ typedef packed64 unaligned_packed64 UNALIGNED;
 PACKED_ACCESS(64)
 #endif
 
-VECTOR_FN void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+// One request for each cache line of that many vectors.
+#define PREFETCH(p, vectors)                                                                                 \
+    _Pragma("GCC unroll 4") for (int at = 0; at < (vectors) * LANES; at += 64 / sizeof *(p)) prefetch((p) + at)
 
 // Stores a whole vector without first reading its cache line, and says whether it could. Arm cores detect such runs of
 // stores by themselves.
@@ -158,13 +219,10 @@ VECTOR_FN void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 
 #define SPLAT_LANE(i) value
 #define TYPED_ACCESS(T, B, unpack, pack, lane)                                                               \
-    VECTOR_FN v_##T load_##T(const s_##T* p, tail_t t) {                                                     \
-        packed##B r = read##B((const raw##B*)p, t);                                                          \
-        return unpack;                                                                                       \
-    }                                                                                                        \
+    VECTOR_FN v_##T unpack_##T(packed##B r) { return unpack; }                                               \
+    VECTOR_FN v_##T load_##T(const s_##T* p, tail_t t) { return unpack_##T(read##B((const raw##B*)p, t)); }  \
     VECTOR_FN v_##T gather_##T(const s_##T* p, int64_t stride, tail_t t) {                                   \
-        packed##B r = gather##B((const raw##B*)p, stride, t);                                                \
-        return unpack;                                                                                       \
+        return unpack_##T(gather##B((const raw##B*)p, stride, t));                                           \
     }                                                                                                        \
     VECTOR_FN void store_##T(s_##T* p, v_##T v, tail_t t) { write##B((raw##B*)p, pack, t); }                 \
     VECTOR_FN void stream_##T(s_##T* p, v_##T v, tail_t t, int is_wanted) {                                  \

@@ -1,6 +1,6 @@
 // Running results of reductions. For each NAME, such as sum_f32 or max_i64, there is:
 //
-//   total_NAME                 the accumulator, with one running result per lane
+//   accumulator_NAME                 the accumulator, with one running result per lane
 //   start_NAME()               an empty one
 //   fold_NAME(total, v, t)     takes in the live lanes of a vector
 //   lanes_NAME(total)          each lane's own result, for a column reduction
@@ -54,7 +54,7 @@ static const int64_t lane_numbers_64[8] = {0, 1, 2, 3, 4, 5, 6, 7};
 
 // A reduction that makes no rounding error, and so needs nothing but a vector of its own type.
 #define EXACT(name, T, combine, identity, index, kind)                                       \
-    typedef v_##T total_##name;                                                              \
+    typedef v_##T accumulator_##name;                                                              \
     static const merge_t merge_##name = kind;                                                \
     ACCUMULATE v_##T start_##name(void) { return splat_##T(identity); }                      \
     ACCUMULATE v_##T fold_##name(v_##T total, v_##T v, tail_t t) {                           \
@@ -85,22 +85,22 @@ EXACT(min_f64, f64, min_f64, __builtin_inf(), v_i64, MIN_F64)
 // No wider type is at hand for doubles, so the rounding error of each addition is summed beside them (Knuth's two-sum).
 typedef struct {
     v_f64 sum, error;
-} total_sum_f64;
+} accumulator_sum_f64;
 
-ACCUMULATE total_sum_f64 add_with_error(total_sum_f64 total, v_f64 v) {
+ACCUMULATE accumulator_sum_f64 add_with_error(accumulator_sum_f64 total, v_f64 v) {
     const v_f64 sum = total.sum + v, taken = sum - total.sum;
-    return (total_sum_f64){sum, total.error + ((total.sum - (sum - taken)) + (v - taken))};
+    return (accumulator_sum_f64){sum, total.error + ((total.sum - (sum - taken)) + (v - taken))};
 }
-ACCUMULATE total_sum_f64 start_sum_f64(void) { return (total_sum_f64){splat_f64(0), splat_f64(0)}; }
-ACCUMULATE total_sum_f64 fold_sum_f64(total_sum_f64 total, v_f64 v, tail_t t) {
+ACCUMULATE accumulator_sum_f64 start_sum_f64(void) { return (accumulator_sum_f64){splat_f64(0), splat_f64(0)}; }
+ACCUMULATE accumulator_sum_f64 fold_sum_f64(accumulator_sum_f64 total, v_f64 v, tail_t t) {
     return add_with_error(total, live_or_f64(t, v, splat_f64(0)));
 }
-ACCUMULATE v_f64 lanes_sum_f64(total_sum_f64 total) {
+ACCUMULATE v_f64 lanes_sum_f64(accumulator_sum_f64 total) {
     // An infinite sum makes its error NaN.
     return total.sum + where_f64(eq_f64(total.error, total.error), total.error, splat_f64(0));
 }
-ACCUMULATE v_f64 across_sum_f64(total_sum_f64 total) {
-    total_sum_f64 all = start_sum_f64();
+ACCUMULATE v_f64 across_sum_f64(accumulator_sum_f64 total) {
+    accumulator_sum_f64 all = start_sum_f64();
     for (int i = 0; i < LANES; i++) {
         all = add_with_error(all, splat_f64(total.sum[i]));
         all.error += total.error[i];
@@ -108,7 +108,7 @@ ACCUMULATE v_f64 across_sum_f64(total_sum_f64 total) {
     return lanes_sum_f64(all);
 }
 
-typedef v_f64 total_sum_f32;
+typedef v_f64 accumulator_sum_f32;
 
 ACCUMULATE v_f64 start_sum_f32(void) { return splat_f64(0); }
 ACCUMULATE v_f64 fold_sum_f32(v_f64 total, v_f32 v, tail_t t) {
@@ -128,23 +128,23 @@ typedef int64_t half_i64 __attribute__((vector_size(LANES * 4)));
 typedef double whole_f64 __attribute__((vector_size(LANES * 8)));
 typedef struct {
     half_f64 low, high;
-} total_sum_f32;
+} accumulator_sum_f32;
 typedef union {
     whole_f64 whole;
-    total_sum_f32 halves;
+    accumulator_sum_f32 halves;
 } doubles_t;
 
 ACCUMULATE half_f64 add_halves(half_f64 a, half_f64 b) { return a + b; }
-ACCUMULATE total_sum_f32 start_sum_f32(void) { return (total_sum_f32){{0}, {0}}; }
-ACCUMULATE total_sum_f32 fold_sum_f32(total_sum_f32 total, v_f32 v, tail_t t) {
+ACCUMULATE accumulator_sum_f32 start_sum_f32(void) { return (accumulator_sum_f32){{0}, {0}}; }
+ACCUMULATE accumulator_sum_f32 fold_sum_f32(accumulator_sum_f32 total, v_f32 v, tail_t t) {
     const doubles_t wide = {__builtin_convertvector(live_or_f32(t, v, splat_f32(0)), whole_f64)};
-    return (total_sum_f32){total.low + wide.halves.low, total.high + wide.halves.high};
+    return (accumulator_sum_f32){total.low + wide.halves.low, total.high + wide.halves.high};
 }
-ACCUMULATE v_f32 lanes_sum_f32(total_sum_f32 total) {
+ACCUMULATE v_f32 lanes_sum_f32(accumulator_sum_f32 total) {
     const doubles_t wide = {.halves = total};
     return __builtin_convertvector(wide.whole, v_f32);
 }
-ACCUMULATE v_f32 across_sum_f32(total_sum_f32 total) {
+ACCUMULATE v_f32 across_sum_f32(accumulator_sum_f32 total) {
     half_f64 sum = total.low + total.high;
     BUTTERFLY(sum, add_halves, half_i64);
     return splat_f32((float)sum[0]);

@@ -11,10 +11,34 @@
 #define LANES_AS_ARRAY(T, v) ((union { v_##T all; s_##T lane[LANES]; }){v}).lane
 
 // The elements of type T that lie `offsets`, of type O, past those of a strided load. A dead lane's offset is garbage.
-#define TAKE(T, O, p, step, offsets, t)                                                                      \
+#define TAKE(T, B, O, p, step, offsets, t)                                                                   \
     ({                                                                                                       \
+        const s_##T *const table = p;                                                                        \
+        const int64_t lane_step = step;                                                                      \
         const s_##O *const at = LANES_AS_ARRAY(O, offsets);                                                  \
+        RARELY(t != FULL_TAIL) ? TAKE_PART(T, t) : TAKE_WHOLE##B(T, B);                                      \
+    })
+#define TAKE_PART(T, t)                                                                                      \
+    ({                                                                                                       \
         s_##T taken[LANES] = {0};                                                                            \
-        for (int lane = 0; lane < TAIL_COUNT(t); lane++) taken[lane] = (p)[lane * (step) + at[lane]];        \
+        for (int i = 0; i < TAIL_COUNT(t); i++) taken[i] = table[i * lane_step + at[i]];                     \
         load_##T(taken, FULL_TAIL);                                                                          \
     })
+
+// As in a strided load, narrow lanes are joined in general registers.
+#define TAKE_LANE(i) quads[i * sizeof *raw / 8] |= (uint64_t)raw[i * lane_step + at[i]] << i * sizeof *raw % 8 * 8
+#define TAKE_JOINED(T, B)                                                                                    \
+    ({                                                                                                       \
+        const raw##B *const raw = (const raw##B *)table;                                                     \
+        uint64_t quads[8] = {0};                                                                             \
+        OPAQUE_MEMORY(at);                                                                                   \
+        EACH_LANE(TAKE_LANE);                                                                                \
+        unpack_##T((packed##B)JOINED(sizeof(packed##B), quads));                                             \
+    })
+#define TAKE_WHOLE8 TAKE_JOINED
+#define TAKE_WHOLE16 TAKE_JOINED
+#define TAKE_WHOLE32 TAKE_JOINED
+#define TAKE_WHOLE64(T, B) TAKE_PART(T, FULL_TAIL)
+
+// Loading the offsets one by one is quicker than extracting them from a register.
+#define OPAQUE_MEMORY(lanes) __asm__("" : "+m"(*(char(*)[LANES * sizeof *lanes])lanes))
