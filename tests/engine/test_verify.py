@@ -9,7 +9,7 @@ from npufuse.lower import registry
 from npufuse.lower.pointwise import pointwise
 from npufuse.lower.signature import signature_of
 from npufuse.ops import activations
-from npufuse.schedule import assemble as assemble_kernel
+from npufuse.schedule.assemble import assemble as assemble_kernel
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_a_fault_in_fusing_is_caught_too(monkeypatch):
         call = assemble_kernel(group, names)
         return call._replace(views=(call.views[1], call.views[0], *call.views[2:])) if len(call.calls) > 1 else call
 
-    monkeypatch.setattr("npufuse.schedule.assemble", swap_operands)
+    monkeypatch.setattr("npufuse.schedule.window.assemble", swap_operands)
     x, y = torch.randn(2, 7).unbind()
     try:
         with pytest.raises(npufuse.VerificationError, match=r"aten\.mul\.Tensor .* only when it is fused"):  # noqa: SIM117

@@ -1,7 +1,5 @@
 """Graphs written by hand, and two ways to run them on tensors: node by node, and as scheduled."""
 
-from dataclasses import replace
-
 import torch
 
 from npufuse.backends.cpu.backend import CpuBackend
@@ -9,13 +7,14 @@ from npufuse.backends.interpreter import TORCH_DTYPES, evaluate, interpret, stor
 from npufuse.engine.gemm import multiply
 from npufuse.ir.axes import reduced_axes
 from npufuse.ir.conventions import Conventions
-from npufuse.ir.prims import EVERY_DTYPE, F32, I32, I64
+from npufuse.ir.prims import EVERY_DTYPE, F32
 from npufuse.ir.stage import Graph, Stage
 from npufuse.ir.trace import Trace
+from npufuse.ir.verify import verify_use
 from npufuse.ir.view import IOTA
-from npufuse.schedule import KernelCall, schedule
+from npufuse.schedule import KernelCall, Target, schedule
 
-LIMITS = replace(CpuBackend.limits, iota=frozenset({I32, I64}), take=frozenset({I32, I64}))
+LIMITS = CpuBackend.limits
 
 
 class Program(Trace):
@@ -38,8 +37,9 @@ class Program(Trace):
     def graph(self, *results):
         live = {*self.inputs, *(result.view.buffer for result in results)}
         fresh = {a.view.buffer: a.view.end for a in self.arrays if a.view.buffer not in self.inputs}
-        # Temporaries count down from -1 - len(fresh), so they stay clear of these.
-        return Graph(list(self.nodes), live, fresh, ["op"])
+        for call, node in enumerate(self.nodes):
+            node.call = call
+        return Graph(list(self.nodes), live, fresh, ["op"] * len(self.nodes), {})
 
     def run(self, works, graph, results):
         memory = {buffer: torch.full((nbytes,), 255, dtype=torch.uint8) for buffer, nbytes in graph.fresh.items()}
@@ -53,6 +53,7 @@ class Program(Trace):
         for work in works:
             scalars = [self.scalars[slot] for slot in work.scalars]
             if isinstance(work, KernelCall):
+                verify_use(work.kernel, work.views)
                 interpret(work.kernel, list(map(tensor, work.views)), scalars)
                 continue
             target, *loads = map(tensor, (work.store, *work.loads))
@@ -66,7 +67,8 @@ class Program(Trace):
         """The scheduled work and its results, which are those of the nodes run one by one."""
         graph = self.graph(*results)
         expected = self.run(graph.nodes, graph, results)
-        works = schedule(graph, limits)
+        self.schedule = schedule(graph, Target(limits, CpuBackend.costs))
+        works = [work for step in self.schedule.steps for work in step.parts]
         actual = self.run(works, graph, results)
         torch.testing.assert_close(actual, expected)
         return works, actual

@@ -8,8 +8,9 @@ from ops.oracle import assert_as_eager, fused, widened
 from ops.test_launches import rms_norm
 
 from npufuse.backends.ascend.simulator.runtime import collect_counts
-from npufuse.engine import planning
-from npufuse.schedule import KernelCall, schedule
+from npufuse.engine import flush
+from npufuse.engine.planning import schedule_calls
+from npufuse.schedule import KernelCall
 
 ROWS, COLUMNS = 525, 503  # Just enough elements to qualify.
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
@@ -31,12 +32,13 @@ def totals(monkeypatch):
     """How many totals each kernel has, among those that are planned from now on."""
     counts = []
 
-    def spy(graph, limits):
-        works = schedule(graph, limits)
+    def spy(*args):
+        schedule = schedule_calls(*args)
+        works = [work for step in schedule.steps for work in step.parts]
         counts.extend(len(work.kernel.column_sums) for work in works if isinstance(work, KernelCall))
-        return works
+        return schedule
 
-    monkeypatch.setattr(planning, "schedule", spy)
+    monkeypatch.setattr(flush, "schedule_calls", spy)
     return counts
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from npufuse.ir.conventions import Conventions
 from npufuse.ir.costs import Costs
+from npufuse.ir.cube import CubeGeometry, CubeKernel, CubeLimits
 from npufuse.ir.kernel import Geometry, Kernel, Limits
-from npufuse.ir.stage import Product
-from npufuse.ir.view import Shape, View
+from npufuse.ir.view import Shape
 from npufuse.refusal import Refusal
 
 if TYPE_CHECKING:
@@ -53,18 +53,22 @@ class Backend(Protocol):
         """Compiles the kernel or finds it on disk, or raises `BuildError`. Several threads may call this at once."""
 
 
+class CubeProgram(Protocol):
+    compiled: bool
+
+    def bind(self, geometry: CubeGeometry) -> Launch: ...
+
+
 class Cube(Protocol):
     """Runs a matrix product and the pointwise kernel after it as one launch."""
 
     name: str
     source_suffix: str
+    limits: CubeLimits
 
-    def pair(self, product: Product, kernel: Kernel, views: Sequence[View], scalars: Sequence[int], keep: bool) -> Any:
-        """Something with a `kernel`, `views`, `scalars` and `geometry`, or None. `keep` asks to store the product."""
+    def render(self, kernel: CubeKernel) -> str: ...
 
-    def render(self, kernel: Any) -> str: ...
-
-    def build(self, kernel: Any) -> Any: ...
+    def build(self, kernel: CubeKernel) -> CubeProgram: ...
 
 
 class Driver(Protocol):

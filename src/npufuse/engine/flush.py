@@ -11,11 +11,10 @@ from npufuse.engine.builds import Unbuilt
 from npufuse.engine.calls import Call
 from npufuse.engine.dump import dump
 from npufuse.engine.plan import Plan
-from npufuse.engine.planning import schedule_calls
+from npufuse.engine.planning import eager_seconds, forget, schedule_calls
 from npufuse.engine.replay import replay
 from npufuse.engine.source_line import user_line
 from npufuse.engine.verify import run_verified
-from npufuse.ir.costs import additions
 from npufuse.refusal import Flush, Refusal
 from npufuse.torch_private import dispatch_unseen, functions_unseen
 
@@ -26,8 +25,24 @@ MAX_PLANNED_CALLS = 1 << 15  # In all plans together.
 class _Entry(NamedTuple):
     plan: Plan
     calls: int
+    bytes_moved: int
     bytes_saved: int
     seconds_saved: float
+
+
+def _plan(batch: Batch) -> _Entry:
+    context, calls = batch.context, list(map(batch.wired, batch.calls))
+    schedule = schedule_calls(calls, batch.memory.storages, batch.fresh, context.device, context.options)
+    plan = Plan(schedule, context)
+    if folder := context.options.dump_dir:
+        dump(folder, batch, plan)
+    return _Entry(
+        plan,
+        len(calls),
+        bytes_moved=sum([nbytes for nbytes, _ in schedule.loads]),
+        bytes_saved=sum([call.signature.traffic for call in calls]) - schedule.traffic,
+        seconds_saved=eager_seconds(calls, schedule, context.device.backend.costs, context.options) - schedule.seconds,
+    )
 
 
 class _Plans:
@@ -42,20 +57,7 @@ class _Plans:
         if entry:
             self._entries.move_to_end(batch.key)
             return entry
-        context, wired = batch.context, list(map(batch.wired, batch.calls))
-        plan = Plan(schedule_calls(wired, batch.memory.storages, batch.fresh, context.device, context.options), context)
-        if folder := batch.context.options.dump_dir:
-            dump(folder, batch, plan)
-        unfused = sum([call.signature.traffic for call in batch.calls])
-        costs = context.device.backend.costs
-        eager = sum(
-            [
-                costs.eager_op + costs.seconds(call.signature.traffic, additions(call.signature.trace.nodes))
-                for call in batch.calls
-            ]
-        )
-        entry = _Entry(plan, len(batch.calls), unfused - plan.schedule.traffic, eager - plan.seconds)
-        self._entries[batch.key] = entry
+        self._entries[batch.key] = entry = _plan(batch)
         self._calls += entry.calls
         while len(self._entries) > MAX_PLANS or self._calls > MAX_PLANNED_CALLS:
             self._calls -= self._entries.popitem(last=False)[1].calls
@@ -64,6 +66,7 @@ class _Plans:
     def clear(self) -> None:
         self._entries.clear()
         self._calls = 0
+        forget()
 
 
 plans = _Plans()
@@ -125,8 +128,14 @@ def _run(batch: Batch, entry: _Entry, refusal: Refusal | None) -> tuple[float, f
     if refusal:
         return 0.0, _fall_back(batch, refusal)
     plan, context, report = entry.plan, batch.context, batch.context.report
-    report.ops_fused += sum([call.weight for call in batch.calls]) - plan.gemms
-    report.ops_eager += plan.gemms
+    unfused = plan.gemms
+    for position in plan.schedule.left:
+        call = batch.calls[position]
+        unfused += call.weight
+        report.charge((str(call.signature.op), Refusal.ALONE, call.line), 0.0)  # Its time is among the vendor's.
+    report.ops_fused += sum([call.weight for call in batch.calls]) - unfused
+    report.ops_eager += unfused
+    report.bytes_moved += entry.bytes_moved
     report.gemms += plan.gemms
     report.bytes_saved += entry.bytes_saved
     if context.options.verify:

@@ -28,7 +28,7 @@ def _arrange(shape: Shape, layouts: tuple[Shape, ...], reduced: tuple[bool, ...]
     ranked = sorted(layouts, key=lambda strides: -prod(shape[axis] for axis in axes if strides[axis]))
     columns = {axis: [strides[axis] for strides in ranked] for axis in axes}
     pace = {axis: next(filter(None, column), float("inf")) for axis, column in columns.items()}
-    lanes = min(reversed(axes), key=lambda axis: (max(columns[axis]) > 1, pace[axis]))
+    lanes = min(reversed(axes), key=lambda axis: (any(stride > 1 for stride in columns[axis]), pace[axis]))
     axes.sort(key=lambda axis: (reduced[axis], axis == lanes, -pace[axis]))
 
     runs: list[tuple[int, int]] = []  # The innermost axis of each run of collapsed axes, and the run's size.

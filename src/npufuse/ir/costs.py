@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from math import prod
 
+from npufuse.ir.kernel import Instr
 from npufuse.ir.prims import cost
-from npufuse.ir.stage import Node, Stage
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,19 +16,21 @@ class Costs:
     launch: float  # To start one generated kernel.
     eager_op: float  # To start one of PyTorch's kernels.
     build: float  # To compile one kernel.
-    cache_bytes: int = 0  # A kernel that moves fewer bytes than this finds them in the cache,
-    cached_byte: float = 0.0  # and each then takes this long.
+    cache_bytes: int = 0  # So much of a working set is found in the cache,
+    cached_byte: float = 0.0  # and each of those bytes takes this long.
     fresh_byte: float = 0.0  # What the first write to a large new allocation adds, in page faults.
     primitives: Mapping[str, float] = field(default_factory=dict)  # Where `prims.cost` is wrong for this backend.
     faster_alone: frozenset[str] = frozenset()  # The ops whose generated kernel beats PyTorch's with nothing fused.
     vendor_is_memory_bound: bool = False  # Whether PyTorch's kernels are taken to hide all their arithmetic.
 
-    def seconds(self, nbytes: int, additions: int) -> float:
-        """How long one kernel runs. Its arithmetic and its transfers overlap."""
-        return max(nbytes * (self.cached_byte if nbytes < self.cache_bytes else self.byte), additions * self.addition)
+    def additions(self, body: Iterable[Instr]) -> float:
+        """The arithmetic for one element."""
+        return sum([self.primitives.get(instr.prim, cost(instr.prim)) for instr in body])
 
+    def seconds(self, nbytes: float, additions: float, working_set: float | None = None) -> float:
+        """How long one kernel runs. Its arithmetic and its transfers overlap.
 
-def additions(nodes: Iterable[Node]) -> int:
-    """The arithmetic of the stages among these nodes."""
-    stages = [node for node in nodes if isinstance(node, Stage)]
-    return sum([prod(stage.shape) * sum([cost(instr.prim) for instr in stage.body]) for stage in stages])
+        Two ways to do the same work must be given the same `working_set`. By default it is the bytes that are moved.
+        """
+        cached = min(self.cache_bytes / max(nbytes if working_set is None else working_set, 1), 1)
+        return max(nbytes * (cached * self.cached_byte + (1 - cached) * self.byte), additions * self.addition)

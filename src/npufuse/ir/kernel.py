@@ -50,9 +50,13 @@ class Stride(IntEnum):
     UNIT = 1
     ANY = 2
 
+    @classmethod
+    def of(cls, stride: int) -> "Stride":
+        return cls.ANY if stride > 1 else cls.UNIT if stride else cls.ZERO
+
 
 class Operand(NamedTuple):
-    """A strided window on memory, with one step per kernel axis. One that is updated in place is loaded and stored."""
+    """A strided window on memory, with a stride for each axis. One that is updated in place is loaded and stored."""
 
     dtype: DType
     strides: tuple[Stride, ...]
@@ -78,7 +82,7 @@ class Kernel:
     A stored operand moves along every kept axis, and along either all reduced axes or none. Loads see memory as it was
     before the launch: a stored operand overlaps no other operand, but it may itself be loaded.
 
-    A row reduction with a kept axis, and with no reduced axis but the last, may also have `totals`. Each gives its
+    A row reduction with a kept axis, and with no reduced axis but the last, may have `column_sums`. Each gives its
     operand the sum of a float32 value over all the kept axes. That operand is float32, moves along the last axis alone,
     overlaps no other and is not loaded. Such a kernel need not have `stores`.
     """
@@ -142,7 +146,7 @@ class Kernel:
             table = f" in {instr.slot}" if instr.prim == "take" else ""
             lines.append(f"  v{index}: {instr.dtype} = {instr.prim} {inputs}{table}")
         lines += [f"  store {operand}, v{value}" for operand, value in self.stores]
-        lines += [f"  total {operand}, v{value}" for operand, value in self.column_sums]
+        lines += [f"  column_sum {operand}, v{value}" for operand, value in self.column_sums]
         return "\n".join(lines)
 
 
@@ -173,7 +177,7 @@ class Limits:
     max_stores: int
     max_scalars: int
     max_cost: int  # The sum of `prims.cost` over the body.
-    strided_lanes: bool  # Whether an operand's step along the last axis may be `ANY`.
+    strided_lanes: bool  # Whether an operand's stride along the last axis may be `ANY`.
     iota: frozenset[DType] = frozenset()  # The types in which `iota` is available.
     max_iota: int = 2**63 - 1
     transposes: bool = False  # Whether operands may be dense along a second axis instead of the last.
@@ -181,5 +185,5 @@ class Limits:
     max_jobs: int = 1  # The independent uses of one kernel that a launch can hold.
     max_matrix_side: int = 2**31 - 1  # The longest dense side of a matrix in a product.
     max_column_sums: int = 0  # They also count as stores.
-    # Whether a row of this length fits beside a kernel's totals. The scheduler makes totals only where it does.
+    # Whether a row of this length fits beside a kernel's column sums. The scheduler makes them only where it does.
     holds_row: Callable[[Kernel, int], bool] = lambda kernel, columns: True

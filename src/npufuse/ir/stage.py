@@ -65,7 +65,6 @@ class Vendor:
         return Vendor(loads, store, self.scalars, self.call, self.run)
 
 
-Product = Vendor
 Node = Stage | Vendor
 
 
@@ -74,6 +73,9 @@ class Graph(NamedTuple):
     live: set[int]  # The buffers that someone can still read when the nodes have run.
     fresh: dict[int, int]  # The size in bytes of each buffer that held nothing before. Passes add their temporaries.
     names: list[str]  # The op of each recorded call.
+    unfused: dict[
+        int, Vendor
+    ]  # For each call that may be left to PyTorch, a node that does the work of all of its own.
 
     def temporary(self, nbytes: int) -> int:
         """A new buffer. These count down from -1, clear of the buffers that stand for storages."""

@@ -19,7 +19,7 @@ class IndexCheck(NamedTuple):
 
     view: View
     low: int
-    high: int
+    high: float
     ignored: Scalar | int | None
 
 
@@ -80,7 +80,7 @@ class Trace:
             table = table.narrow(axis, 0, 1)
         return self.take(table, sum(terms[1:], terms[0]), reach)
 
-    def check_indices(self, indices: Array, low: int, high: int, ignored: Scalar | int | None = None) -> None:
+    def check_indices(self, indices: Array, low: int, high: float, ignored: Scalar | int | None = None) -> None:
         self.index_checks.append(IndexCheck(indices.view, low, high, ignored))
 
     def write(self, target: Array, value: Value) -> Array:

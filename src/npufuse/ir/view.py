@@ -5,6 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from npufuse.ir.prims import DType
+from npufuse.ir.symbols import compute, decide
 
 Shape = tuple[int, ...]
 
@@ -39,7 +40,7 @@ class View(NamedTuple):
         """The bytes that one pass over it moves."""
         if self.buffer == IOTA:
             return 0
-        return (min(prod(self.shape), self.numel + self.reach) if self.reach else self.numel) * self.dtype.size
+        return (compute(min, prod(self.shape), self.numel + self.reach) if self.reach else self.numel) * self.dtype.size
 
     def remap(self, shape: Shape, axes: AxisMap) -> "View":
         buffer, dtype, offset, _, strides, reach = self
@@ -70,6 +71,28 @@ class View(NamedTuple):
         """The axes along which the address changes, from the largest stride to the smallest."""
         axes = [axis for axis, stride in enumerate(self.strides) if stride and self.shape[axis] > 1]
         return sorted(axes, key=self.strides.__getitem__, reverse=True)
+
+
+class ViewNumbers:
+    """Numbers distinct views. It compares them where a dict would hash, as `ir.symbols` requires."""
+
+    def __init__(self) -> None:
+        self.views: list[View] = []
+        self._by_buffer: dict[int, list[int]] = {}
+
+    def find(self, view: View) -> int | None:
+        for number in self._by_buffer.get(view.buffer, ()):
+            if self.views[number] == view:
+                return number
+        return None
+
+    def add(self, view: View) -> int:
+        number = self.find(view)
+        if number is None:
+            number = len(self.views)
+            self._by_buffer.setdefault(view.buffer, []).append(number)
+            self.views.append(view)
+        return number
 
 
 @lru_cache(maxsize=4096)
@@ -104,12 +127,11 @@ def may_overlap_itself(shape: Shape, strides: Shape, _reach: int = 0) -> bool:
 def _runs(shape: Shape, strides: Shape) -> tuple[tuple[int, int], ...]:
     """The (stride, size) pairs that reach the same addresses with the fewest axes, smallest stride first."""
     runs: list[tuple[int, int]] = []
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if stride and size > 1:
-            if runs and runs[-1][0] * runs[-1][1] == stride:
-                runs[-1] = runs[-1][0], runs[-1][1] * size
-            else:
-                runs.append((stride, size))
+    for stride, size in sorted([pair for pair in zip(strides, shape, strict=True) if pair[0] and pair[1] > 1]):
+        if runs and runs[-1][0] * runs[-1][1] == stride:
+            runs[-1] = runs[-1][0], runs[-1][1] * size
+        else:
+            runs.append((stride, size))
     return tuple(runs)
 
 
@@ -133,11 +155,14 @@ def covers(outer: View, inner: View) -> bool:
 
 def may_overlap(first: View, second: View) -> bool:
     """False only if two views of one buffer have no byte in common."""
+    if first.offset == second.offset:
+        return True
     if first.offset >= second.end or second.offset >= first.end:
         return False
     if first.reach or second.reach:
         return True
-    return not _interleaved(
+    return not decide(
+        _interleaved,
         second.offset - first.offset,
         (first.dtype.size, _runs(first.shape, first.strides)),
         (second.dtype.size, _runs(second.shape, second.strides)),
@@ -150,21 +175,26 @@ _Pattern = tuple[int, tuple[tuple[int, int], ...]]
 @lru_cache(maxsize=4096)
 def _interleaved(distance: int, first: _Pattern, second: _Pattern) -> bool:
     """Whether, modulo one of their strides, two views keep to separate intervals, as two column ranges do."""
-
-    def width(pattern: _Pattern, period: int) -> int:
-        itemsize, runs = pattern
-        return itemsize + sum(stride * itemsize * (size - 1) for stride, size in runs if stride * itemsize % period)
-
     periods = {stride * itemsize for itemsize, runs in (first, second) for stride, _ in runs}
-    return any(width(first, period) <= distance % period <= period - width(second, period) for period in periods)
+    return any(_width(first, period) <= distance % period <= period - _width(second, period) for period in periods)
+
+
+def _width(pattern: _Pattern, period: int) -> int:
+    itemsize, runs = pattern
+    return itemsize + sum(stride * itemsize * (size - 1) for stride, size in runs if stride * itemsize % period)
+
+
+def period_width(view: View, period: int) -> int:
+    """Modulo `period`, the view's bytes lie within so many from its offset."""
+    return _width((view.dtype.size, _runs(view.shape, view.strides)), period) + view.reach * view.dtype.size
 
 
 def index_of(offset: int, view: View) -> Shape | None:
     """The index at which `view` has the element at this byte offset, if it has."""
-    rest, misaligned = divmod(offset - view.offset, view.dtype.size)
+    rest, misaligned = (offset - view.offset) // view.dtype.size, (offset - view.offset) % view.dtype.size
     index = [0] * len(view.shape)
     for axis in view.moving_axes():
-        index[axis], rest = divmod(rest, view.strides[axis])
+        index[axis], rest = rest // view.strides[axis], rest % view.strides[axis]
         if not 0 <= index[axis] < view.shape[axis]:
             return None
     return None if rest or misaligned else tuple(index)

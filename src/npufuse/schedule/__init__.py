@@ -1,23 +1,75 @@
-"""Turns a sequence of stages into as few kernels as a backend allows. Nothing here imports torch."""
+"""Turns stages into launches, within a backend's limits and eager's memory. Nothing here imports torch."""
 
-from npufuse.ir.kernel import Limits
-from npufuse.ir.stage import Graph, Vendor
-from npufuse.schedule.assemble import KernelCall, assemble
-from npufuse.schedule.dependencies import find_tasks
-from npufuse.schedule.epilogue import reuse_product_buffers
-from npufuse.schedule.inline import inline
-from npufuse.schedule.partition import partition
+from bisect import bisect_left
+from itertools import pairwise
 
-__all__ = ["KernelCall", "schedule"]
+from npufuse.ir.stage import Graph
+from npufuse.schedule.assemble import KernelCall
+from npufuse.schedule.dependencies import Crowded
+from npufuse.schedule.jobs import join_jobs
+from npufuse.schedule.memory import MemoryBound
+from npufuse.schedule.steps import Schedule, Step, finish
+from npufuse.schedule.window import Fused, Target, fuse
+
+__all__ = ["KernelCall", "Schedule", "Target", "schedule"]
 
 
-def schedule(graph: Graph, limits: Limits) -> list[KernelCall | Vendor]:
+def schedule(graph: Graph, target: Target) -> Schedule:
     """Steps that leave in the live buffers what the graph's nodes would. Adds its temporaries to `graph.fresh`."""
-    tasks = find_tasks(inline(graph, limits), graph.live)
-    groups = partition(tasks, limits)
-    reuse_product_buffers(groups, graph)
-    steps: list[KernelCall | Vendor] = []
-    for group in groups:
-        node = next(iter(group.members.values()))
-        steps.append(node if isinstance(node, Vendor) else assemble(group, graph.names))
-    return steps
+    bound, windows = MemoryBound(graph), _Windows(graph, target)
+    while True:
+        parts = windows.fuse()
+        steps = [step for part in parts for step in part.steps]
+        cuts = [] if bound.holds(steps) else bound.cuts(steps, windows.starts)
+        if not cuts:
+            break
+        windows.cut(cuts)
+
+    def allocates_nothing(step: Step) -> bool:
+        return not any(buffer in graph.fresh for buffer, _ in step.places)
+
+    # A job that runs earlier needs its memory earlier.
+    for may_move in (bool, allocates_nothing) if target.limits.max_jobs > 1 else ():
+        joined = [step for part in parts for step in join_jobs(*part, target.limits, may_move)]
+        if len(joined) == len(steps) or bound.holds(joined):
+            return finish(joined, graph, target.costs)
+    return finish(steps, graph, target.costs)
+
+
+class _Windows:
+    """The graph's calls, cut into runs that are fused apart."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.starts = [0]
+        self._graph, self._target = graph, target
+        self._calls = [node.call for node in graph.nodes]
+        self._fused: dict[tuple[int, int], Fused] = {}
+        self._first_uses: dict[int, int] = {}
+        self._last_uses: dict[int, int] = {}
+        for node in graph.nodes:
+            for view in (node.store, *node.loads):
+                self._first_uses.setdefault(view.buffer, node.call)
+                self._last_uses[view.buffer] = node.call
+
+    def cut(self, calls: list[int]) -> None:
+        self.starts = sorted({*self.starts, *calls})
+
+    def fuse(self) -> list[Fused]:
+        while True:
+            spans = list(pairwise([*self.starts, len(self._graph.names)]))
+            for start, stop in spans:
+                try:
+                    if (start, stop) not in self._fused:
+                        self._fused[start, stop] = self._fuse(start, stop)
+                except Crowded as crowded:
+                    self.cut(list(range(start, stop, min(crowded.calls, (stop - start + 1) // 2))))
+            if len(spans) == len(self.starts):
+                return [self._fused[span] for span in spans]
+
+    def _fuse(self, start: int, stop: int) -> Fused:
+        graph = self._graph
+        nodes = graph.nodes[bisect_left(self._calls, start) : bisect_left(self._calls, stop)]
+        buffers = {view.buffer for node in nodes for view in (node.store, *node.loads)}
+        live = {buffer for buffer in buffers if buffer in graph.live or self._last_uses[buffer] >= stop}
+        unwritten = {buffer for buffer in buffers if buffer in graph.fresh and self._first_uses[buffer] >= start}
+        return fuse(graph._replace(nodes=nodes, live=live), unwritten, self._target)

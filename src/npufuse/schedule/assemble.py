@@ -1,19 +1,18 @@
 """Writes a group of stages as one size-free kernel, and the sizes and memory that this use of it has."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from npufuse.ir.axes import arrange
-from npufuse.ir.kernel import Geometry, Instr, Kernel, Operand, Store, Stride
+from npufuse.ir.kernel import READS, Geometry, Instr, Kernel, Operand, Store, Stride
 from npufuse.ir.prims import DType
 from npufuse.ir.stage import Stage
-from npufuse.ir.view import IOTA, View
+from npufuse.ir.view import IOTA, View, ViewNumbers
 from npufuse.schedule.group import Group, must_store
 
 NAME_PARTS = 6
-_STRIDES = {0: Stride.ZERO, 1: Stride.UNIT}
 
 
 class KernelCall(NamedTuple):
@@ -31,70 +30,82 @@ class KernelCall(NamedTuple):
 
 def assemble(group: Group, names: Sequence[str] = ()) -> KernelCall:
     """`names` has the op of each recorded call. Without it, the kernel gets a plain name."""
-    builder = _Builder()
-    stored: dict[View, bool] = {}  # Whether each is a total.
+    builder = Builder()
+    stored: list[View] = []
+    summed: list[View] = []
     for task in sorted(group.members, key=lambda task: task.position):
-        stage, is_total = group.members[task], task in group.column_sums
+        stage, is_column_sum = group.members[task], task in group.column_sums
         assert isinstance(stage, Stage)
-        builder.add(replace(stage, body=stage.body[:-1]) if is_total else stage)  # A total takes the sum's terms.
+        body = stage.body[:-1] if is_column_sum else stage.body  # A column sum takes the terms.
+        builder.write(stage.store, builder.append(body, stage.loads, stage.scalars)[-1])
         if must_store(task, group.members):
-            stored[stage.store] = is_total
+            (summed if is_column_sum else stored).append(stage.store)
 
-    operands = builder.operands
-    outputs = {view: Store(operands.setdefault(view, len(operands)), builder.memory[view]) for view in stored}
-    shape, axes = arrange([*stored, *operands], group.reduced)
+    stores, column_sums = builder.stores(stored), builder.stores(summed)
+    shape, axes = arrange([*stored, *summed, *builder.operands], group.reduced)
     if shape:
-        views = tuple(view.remap(shape, axes) for view in operands)
+        views = tuple([view.remap(shape, axes) for view in builder.operands])
     else:
-        views = tuple(view._replace(shape=(1,), strides=(1,)) for view in operands)
+        views = tuple([view._replace(shape=(1,), strides=(1,)) for view in builder.operands])
     calls = tuple(sorted({node.call for node in group.members.values()}))
     kernel = Kernel(
-        reduced=tuple(group.reduced[axis] for axis, _ in axes) or (False,),
-        operands=tuple(
-            Operand(v.dtype, tuple(_STRIDES.get(stride, Stride.ANY) for stride in v.strides)) for v in views
-        ),
-        scalars=tuple(dtype for _, dtype in builder.scalars),
+        reduced=tuple([group.reduced[axis] for axis, _ in axes]) or (False,),
+        operands=tuple([Operand(view.dtype, tuple(map(Stride.of, view.strides))) for view in views]),
+        scalars=tuple([dtype for _, dtype in builder.scalars]),
         body=tuple(builder.body),
-        stores=tuple(store for view, store in outputs.items() if not stored[view]),
-        column_sums=tuple(store for view, store in outputs.items() if stored[view]),
-        name=_name([names[call] for call in calls if names]),
+        stores=stores,
+        column_sums=column_sums,
+        name=_name(tuple(dict.fromkeys([names[call] for call in calls if names]))),
     )
-    return KernelCall(kernel, views, tuple(slot for slot, _ in builder.scalars), calls)
+    return KernelCall(_interned(kernel, kernel.name), views, tuple([slot for slot, _ in builder.scalars]), calls)
 
 
-class _Builder:
-    """Joins bodies. A load of what an earlier stage stored becomes that value, and equal values are computed once."""
+class Builder:
+    """Joins bodies. A load of what was written before becomes that value, and equal values are computed once."""
 
     def __init__(self) -> None:
         self.body: dict[Instr, int] = {}
-        self.memory: dict[View, int] = {}
-        self.operands: dict[View, int] = {}
         self.scalars: dict[tuple[int, DType], int] = {}
+        self._operands, self._written = ViewNumbers(), ViewNumbers()
+        self._values: dict[int, int] = {}  # For each written view, its latest value.
 
-    def add(self, stage: Stage) -> None:
-        body = self.body
+    @property
+    def operands(self) -> list[View]:
+        return self._operands.views
+
+    def append(self, body: Iterable[Instr], views: Sequence[View], scalars: Sequence[int]) -> list[int]:
+        """Returns where each of the body's values now is."""
+        joined = self.body
         values: list[int] = []
-        for instr in stage.body:
-            prim, dtype, args, _ = instr
-            if prim == "take":
-                table = self.operands.setdefault(stage.loads[instr.slot], len(self.operands))
-                instr = Instr(prim, dtype, (values[args[0]],), table)
-            elif args:
-                instr = Instr(prim, dtype, tuple([values[arg] for arg in args]))
-            elif prim == "scalar":
-                slot = self.scalars.setdefault((stage.scalars[instr.slot], dtype), len(self.scalars))
-                instr = Instr(prim, dtype, (), slot)
-            elif prim == "load":
-                view = stage.loads[instr.slot]
-                if view in self.memory:
-                    values.append(self.memory[view])
+        for instr in body:
+            prim, dtype, args, attr = instr
+            if prim in READS:
+                view = views[instr.slot]
+                if prim == "load" and (written := self._written.find(view)) is not None:
+                    values.append(self._values[written])
                     continue
-                prim = "iota" if view.buffer == IOTA else prim
-                instr = Instr(prim, dtype, (), self.operands.setdefault(view, len(self.operands)))
-            values.append(body.setdefault(instr, len(body)))
-        self.memory[stage.store] = values[-1]
+                prim, attr = "iota" if view.buffer == IOTA else prim, self._operands.add(view)
+            elif prim == "scalar":
+                attr = self.scalars.setdefault((scalars[instr.slot], dtype), len(self.scalars))
+            instr = Instr(prim, dtype, tuple([values[arg] for arg in args]), attr)
+            values.append(joined.setdefault(instr, len(joined)))
+        return values
+
+    def write(self, view: View, value: int) -> None:
+        self._values[self._written.add(view)] = value
+
+    def stores(self, views: Iterable[View]) -> tuple[Store, ...]:
+        """One store of the latest value for each distinct view."""
+        return tuple({Store(self._operands.add(v), self._values[self._written.add(v)]): None for v in views})
 
 
-def _name(ops: list[str]) -> str:
+@lru_cache(maxsize=1024)
+def _interned(kernel: Kernel, _name: str) -> Kernel:
+    """Equal kernels become one object, which is analysed once and compared at a glance."""
+    return kernel
+
+
+@lru_cache(maxsize=1024)
+def _name(ops: tuple[str, ...]) -> str:
     parts = list(dict.fromkeys(re.sub("[^A-Za-z0-9]+", "_", op).strip("_") for op in ops))
-    return "_".join(["npufuse", *parts[:NAME_PARTS], *["etc"] * (len(parts) > NAME_PARTS)])
+    return "_".join(["npufuse", *parts[:NAME_PARTS], *(["etc"] if len(parts) > NAME_PARTS else [])])

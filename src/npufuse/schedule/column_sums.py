@@ -10,18 +10,19 @@ from math import prod
 from npufuse.ir.kernel import Limits
 from npufuse.ir.prims import F32
 from npufuse.ir.stage import Node, Stage
+from npufuse.ir.symbols import decide
 from npufuse.ir.view import View, same_elements
 from npufuse.schedule.assemble import assemble
 from npufuse.schedule.dependencies import Task
 from npufuse.schedule.group import Group, absorb, fits
 
 MIN_ELEMENTS = 1 << 18  # With fewer, the further launches cost more than the pass over memory that is saved.
-# For each total, some 40 cores write a row of floats that is read again. That is as many bytes as so many 16-bit rows.
-MIN_ROWS_PER_TOTAL = 160
+# For each sum, some 40 cores write a row of floats that is read again. That is as many bytes as so many 16-bit rows.
+MIN_ROWS_PER_SUM = 160
 
 
 def absorb_column_sums(group: Group, own_link: View, other: Group, other_link: View, limits: Limits) -> bool:
-    """As `absorb`, for two groups that reduce. One reduces rows, and one has totals or sums that can become totals."""
+    """As `absorb`, for two groups that reduce. One reduces rows, and the other sums columns."""
     is_whole = prod(group.shape) == own_link.numel == prod(other.shape)
     if not is_whole or not same_elements(own_link, other_link):
         return False
@@ -34,7 +35,7 @@ def absorb_column_sums(group: Group, own_link: View, other: Group, other_link: V
     ):
         return False
     rows = prod(size for size, flag in zip(united.shape, united.reduced, strict=True) if not flag)
-    if rows < MIN_ROWS_PER_TOTAL * len(united.column_sums):
+    if rows < MIN_ROWS_PER_SUM * len(united.column_sums):
         return False
     if not absorb(united, own_link, added, other_link, limits) or not _is_viable(united, limits):
         return False
@@ -63,7 +64,7 @@ def _reduces_rows(group: Group, link: View) -> bool:
 
 
 def _over_rows(group: Group, link: View) -> Group:
-    """A copy that reduces rows. If the group reduces columns, its reductions are the copy's totals."""
+    """A copy that reduces rows. If the group reduces columns, its reductions are the copy's column sums."""
     if _reduces_rows(group, link):
         return replace(group)
     reductions = frozenset(task for task, node in group.members.items() if isinstance(node, Stage) and node.reduces)
@@ -77,9 +78,9 @@ def _is_float_sum(node: Node) -> bool:
 def _is_viable(group: Group, limits: Limits) -> bool:
     rows, *_ = parts = split_column_sums(group)
     late = group.column_sums | (group.members.keys() - rows.members.keys())  # These end only after the last row.
-    if any(not late.isdisjoint([*task.after, *[source for _, source in task.sources]]) for task in rows.members):
+    if any(not late.isdisjoint(task.prerequisites) for task in rows.members):
         return False
     if not all(fits(part.members, part.reduced, limits) for part in parts):
         return False
     call = assemble(rows)
-    return not any(call.kernel.reduced[:-1]) and limits.holds_row(call.kernel, call.geometry.sizes[-1])
+    return not any(call.kernel.reduced[:-1]) and decide(limits.holds_row, call.kernel, call.geometry.sizes[-1])

@@ -7,7 +7,7 @@ from npufuse.ir.axes import is_identity, is_loadable, reduced_axes
 from npufuse.ir.kernel import Limits
 from npufuse.ir.prims import cost
 from npufuse.ir.stage import Node, Stage
-from npufuse.ir.view import AxisMap, Shape, View, may_overlap
+from npufuse.ir.view import AxisMap, Shape, View, ViewNumbers, may_overlap
 from npufuse.schedule.dependencies import Task
 
 MAX_STAGES = 96  # Copies cost nothing, so the limit on cost alone would not bound a group.
@@ -15,7 +15,7 @@ MAX_STAGES = 96  # Copies cost nothing, so the limit on cost alone would not bou
 
 @dataclass(slots=True, eq=False)
 class Group:
-    """A future kernel, or a lone matrix product."""
+    """A future kernel, or one of the vendor's ops."""
 
     members: dict[Task, Node]  # Each task's node, with its views in the group's axes.
     shape: Shape
@@ -23,6 +23,7 @@ class Group:
     cost: int
     scalars: int
     column_sums: frozenset[Task] = frozenset()  # The members that sum over the kept axes instead of the reduced ones.
+    chunks: dict[Task, int] = field(default_factory=dict)  # For each loop that it has a part of, which chunk.
     successors: set["Group"] = field(default_factory=set)
     predecessors: set["Group"] = field(default_factory=set)
 
@@ -113,7 +114,7 @@ def _pair(first: Shape, first_axes: list[int], second: Shape, second_axes: list[
     while left:
         (left_axis, left_step), (right_axis, right_step) = left.pop(), right.pop()
         left_size, right_size = first[left_axis] // left_step, second[right_axis] // right_step
-        size = min(left_size, right_size)
+        size = left_size if left_size <= right_size else right_size
         if left_size % size or right_size % size:
             return None
         pairs.append((size, (left_axis, left_step), (right_axis, right_step)))
@@ -149,13 +150,18 @@ def fits(members: dict[Task, Node], reduced: tuple[bool, ...], limits: Limits) -
     if not is_loadable(views, reduced, limits):
         return False
     if len(members) > limits.max_stores:
-        stores = {node.store for task, node in members.items() if must_store(task, members)}
-        if len(stores) > limits.max_stores:
+        stores = ViewNumbers()
+        if (
+            len({stores.add(node.store) for task, node in members.items() if must_store(task, members)})
+            > limits.max_stores
+        ):
             return False
     if len(views) - len(members) <= limits.max_loads:
         return True
-    loads: set[View] = set()
+    loads = ViewNumbers()
     for task, node in members.items():
         forwarded = {slot for slot, source in task.sources if source in members}
-        loads.update(load for slot, load in enumerate(node.loads) if slot not in forwarded)
-    return len(loads) <= limits.max_loads
+        for slot, load in enumerate(node.loads):
+            if slot not in forwarded:
+                loads.add(load)
+    return len(loads.views) <= limits.max_loads

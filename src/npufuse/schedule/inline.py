@@ -6,40 +6,65 @@ The originals then usually have no reader left.
 """
 
 from collections import defaultdict
+from functools import partial
 from itertools import pairwise
 from math import prod
+from typing import NamedTuple
 
 from npufuse.ir.axes import collapsed, is_loadable, reduced_axes
+from npufuse.ir.costs import Costs
 from npufuse.ir.kernel import Limits
-from npufuse.ir.prims import cost
 from npufuse.ir.stage import Graph, Node, Stage
-from npufuse.ir.view import AxisMap, Shape, View, contiguous_strides, covers, index_of, may_overlap, same_elements
+from npufuse.ir.symbols import decide
+from npufuse.ir.view import View, contiguous_strides, covers, index_of, may_overlap, same_elements
+from npufuse.schedule.reindex import embed, split_at_strides
 
 MAX_PIECES = 4  # Each piece repeats its readers' code.
+MAX_PIECED_INPUTS = 4  # A chain that meets more buffers in pieces would be cut into ever more.
+MAX_LOOKBACK = 16  # The latest stores to a buffer, among which a load's writers are sought.
 MAX_REWRITES = 64  # For one stage. It also bounds the depth of the recursion.
+MAX_NESTING = 3  # Without it, each step of a loop over slices would copy all the steps before it.
 MAX_BROADCAST_COST = 14  # A broadcast value is computed again for every element that reads it.
 
 
-def inline(graph: Graph, limits: Limits) -> list[Node]:
-    inliner = _Inliner(graph, limits)
+class _Recipe(NamedTuple):
+    """What a copy of a stage takes, with the copies of its producers."""
+
+    additions: float  # For one element.
+    nbytes: int  # Read from memory.
+    nesting: int  # How often it was copied already. A copy that computes some elements twice counts double.
+
+
+def inline(graph: Graph, limits: Limits, costs: Costs) -> list[Node]:
+    inliner, uncut = _Inliner(graph, limits, costs), _uncut(graph.nodes)
     for node in graph.nodes:
-        inliner.budget = MAX_REWRITES
+        inliner.budget, inliner.may_cut = MAX_REWRITES, node not in uncut
         inliner.emit(node)
     return inliner.nodes
 
 
 class _Inliner:
-    def __init__(self, graph: Graph, limits: Limits) -> None:
-        self.graph, self.limits = graph, limits
-        self.budget = 0
+    def __init__(self, graph: Graph, limits: Limits, costs: Costs) -> None:
+        self.graph, self.limits, self.costs = graph, limits, costs
+        self.budget, self.may_cut = 0, True
         self.nodes: list[Node] = []
         self.writers: defaultdict[int, list[Node]] = defaultdict(list)  # By buffer, oldest first.
-        self.ranges: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # The bytes that each writer spans.
         self.position: dict[Node, int] = {}
-        # What computing a stage's value again would cost, with its producers. Absent if that cannot be done.
-        self.recompute_cost: dict[Node, int] = {}
+        self.recipes: dict[Node, _Recipe] = {}  # For the stages whose value can be computed again.
+        self.nestings: dict[Node, int | None] = {}  # What a copy of each would have, or None if a copy does not pay.
+        self.stored = set(graph.live)  # The buffers that are written out, whatever is copied.
+        self.loads: defaultdict[int, list[View]] = defaultdict(list)  # By buffer, less the repeats. Likewise:
+        self.stores: defaultdict[int, list[View]] = defaultdict(list)
+        for node in graph.nodes:
+            _note(self.stores[node.store.buffer], node.store)
+            for load in node.loads:
+                if load.buffer in self.stores:
+                    _note(self.loads[load.buffer], load)
+                    if load.reach or not isinstance(node, Stage):
+                        self.stored.add(load.buffer)
+        self.volumes = {buffer: (_numel(self.loads[buffer]), _numel(views)) for buffer, views in self.stores.items()}
 
-    def emit(self, node: Node) -> None:
+    def emit(self, node: Node, nesting: int = 0) -> None:
         slot = 0
         while isinstance(node, Stage) and slot < len(node.loads) and self.budget > 0:
             load = node.loads[slot]
@@ -48,48 +73,62 @@ class _Inliner:
                 slot += 1
             elif rewired := self._copy_producer(node, slot, writers[0]):
                 node = rewired  # Look at this load again: the copy may have been cut into pieces.
-            elif len(writers) <= MAX_PIECES and (pieces := self._cut(node, slot, writers[0])):
+            elif self.may_cut and len(writers) <= MAX_PIECES and (pieces := self._cut(node, slot, writers[0])):
                 self.budget -= len(pieces)
                 for piece in pieces:
-                    self.emit(piece)
+                    self.emit(piece, nesting)
                 return
             else:
                 slot += 1
-        self._append(node)
+        self._append(node, nesting)
 
     def _writers_of(self, load: View) -> list[Node]:
         """The nodes whose results a load may see, newest first. It stops once there are too many to be of use."""
         found: list[Node] = []
-        if load.buffer not in self.writers:
-            return found
-        start, end = load.offset, load.end
-        for (low, high), writer in zip(
-            reversed(self.ranges[load.buffer]), reversed(self.writers[load.buffer]), strict=True
-        ):
-            if low < end and start < high and may_overlap(writer.store, load):
+        for writer in self.writers.get(load.buffer, [])[: -MAX_LOOKBACK - 1 : -1]:
+            if may_overlap(writer.store, load):
                 found.append(writer)
                 if len(found) > MAX_PIECES or covers(writer.store, load):
                     break
         return found
 
-    def _append(self, node: Node) -> None:
-        if isinstance(node, Stage) and not node.reduces:
-            sources = [self.writers[load.buffer][-1] for load in node.loads if load.buffer in self.writers]
-            costs = [self.recompute_cost.get(source) for source in sources if isinstance(source, Stage)]
-            if None not in costs:  # What follows from a reduction belongs in the reduction's kernel.
-                self.recompute_cost[node] = sum(cost(instr.prim) for instr in node.body) + sum(filter(None, costs))
+    def _append(self, node: Node, nesting: int) -> None:
+        if isinstance(node, Stage) and not node.reduces and (recipe := self._recipe(node, nesting)):
+            self.recipes[node] = recipe
         self.position[node] = len(self.nodes)
         self.nodes.append(node)
         self.writers[node.store.buffer].append(node)
-        self.ranges[node.store.buffer].append((node.store.offset, node.store.end))
+
+    def _recipe(self, stage: Stage, nesting: int) -> _Recipe | None:
+        additions, nbytes = self.costs.additions(stage.body), 0
+        for load in stage.loads:
+            source = self.writers[load.buffer][-1] if load.buffer in self.writers else None
+            if isinstance(source, Stage) and source not in self.recipes:
+                return None  # What follows from a reduction belongs in the reduction's kernel.
+            if source and self._nesting_of_copy(source) is not None:
+                recipe = self.recipes[source]
+                additions, nesting = additions + recipe.additions, max(nesting, recipe.nesting)
+                nbytes += recipe.nbytes * load.numel // source.store.numel
+            else:
+                nbytes += load.traffic
+        return _Recipe(additions, nbytes, nesting)
+
+    def _nesting_of_copy(self, producer: Node) -> int | None:
+        if producer not in self.nestings:
+            recipe, store, nesting = self.recipes.get(producer), producer.store, None
+            if recipe and not (producer.loads and store.buffer in self.stored):
+                read, written = self.volumes.get(store.buffer, (1, 1))
+                sizes = read, written, store.numel, store.traffic, recipe.nbytes
+                weight = 1 if read == written else decide(partial(_weigh_copy, self.costs, recipe.additions), *sizes)
+                nesting = recipe.nesting + weight if weight and recipe.nesting + weight <= MAX_NESTING else None
+            self.nestings[producer] = nesting
+        return self.nestings[producer]
 
     def _copy_producer(self, reader: Stage, slot: int, producer: Node) -> Stage | None:
-        load = reader.loads[slot]
-        if not isinstance(producer, Stage) or not self._is_worth_copying(producer, load):
+        load, nesting = reader.loads[slot], self._nesting_of_copy(producer)
+        if nesting is None or not self._may_copy(producer, load) or not (embedding := embed(load, producer.store)):
             return None
-        embedding = _embed(load, producer.store)
-        if embedding is None:
-            return None
+        assert isinstance(producer, Stage)
         shape, reader_axes, start, producer_axes = embedding
         reader = reader.remap(shape, reader_axes)
         loads = tuple(view.shifted(start).remap(shape, producer_axes) for view in producer.loads)
@@ -98,16 +137,13 @@ class _Inliner:
             return None
         between = between._replace(buffer=self.graph.temporary(between.end))
         self.budget -= 1
-        self.emit(collapsed(producer.over(loads, between)))
+        self.emit(collapsed(producer.over(loads, between)), nesting)
         return reader.over((*reader.loads[:slot], between, *reader.loads[slot + 1 :]), reader.store)
 
-    def _is_worth_copying(self, producer: Stage, load: View) -> bool:
-        price = self.recompute_cost.get(producer)
-        if price is None or load.dtype is not producer.store.dtype:
+    def _may_copy(self, producer: Node, load: View) -> bool:
+        if load.dtype is not producer.store.dtype:
             return False
-        if producer.loads and producer.store.buffer in self.graph.live:
-            return False
-        if load.numel < prod(load.shape) and price > MAX_BROADCAST_COST:
+        if self.recipes[producer].additions > MAX_BROADCAST_COST and load.numel < prod(load.shape):
             return False
         latest = (self.writers[view.buffer][-1] for view in producer.loads if view.buffer in self.writers)
         return all(self.position[writer] < self.position[producer] for writer in latest)  # Its inputs are unchanged.
@@ -115,64 +151,65 @@ class _Inliner:
     def _cut(self, reader: Stage, slot: int, writer: Node) -> list[Stage] | None:
         """Cuts `reader` where the piece that `writer` stored begins and ends, if that is a range of one axis."""
         piece = writer.store
-        if reader.reduces or writer not in self.recompute_cost or piece.dtype is not reader.loads[slot].dtype:
+        if reader.reduces or writer not in self.recipes or piece.dtype is not reader.loads[slot].dtype:
             return None
-        reader = reader.remap(*_split_at_strides(reader.loads[slot], piece.strides))
+        reader = reader.remap(*split_at_strides(reader.loads[slot], piece.strides))
         load = reader.loads[slot]
         first, last = index_of(piece.offset, load), index_of(piece.end - piece.dtype.size, load)
         if first is None or last is None:
             return None
-        partial = [axis for axis in load.moving_axes() if last[axis] - first[axis] + 1 != load.shape[axis]]
-        if len(partial) != 1 or first[axis := partial[0]] > last[axis]:
+        partial_axes = [axis for axis in load.moving_axes() if last[axis] - first[axis] + 1 != load.shape[axis]]
+        if len(partial_axes) != 1 or first[axis := partial_axes[0]] > last[axis]:
             return None
-        bounds = sorted({0, first[axis], last[axis] + 1, load.shape[axis]})
         pieces = []
-        for start, stop in pairwise(bounds):
-            store, *loads = (view.narrow(axis, start, stop - start) for view in (reader.store, *reader.loads))
-            if not is_loadable((store, *loads), reduced_axes(reader), self.limits):
-                return None
-            pieces.append(collapsed(reader.over(tuple(loads), store)))
+        for start, stop in pairwise((0, first[axis], last[axis] + 1, load.shape[axis])):
+            if start < stop:
+                store, *loads = (view.narrow(axis, start, stop - start) for view in (reader.store, *reader.loads))
+                if not is_loadable((store, *loads), reduced_axes(reader), self.limits):
+                    return None
+                pieces.append(collapsed(reader.over(tuple(loads), store)))
         return pieces
 
 
-def _split_at_strides(view: View, strides: Shape) -> tuple[Shape, AxisMap]:
-    """Splits axes of `view` so that it has an axis at each of these strides, wherever the sizes divide."""
-    shape: list[int] = []
-    axes: list[tuple[int, int]] = []
-    for axis, (size, own) in enumerate(zip(view.shape, view.strides, strict=True)):
-        for stride in sorted(strides, reverse=True):
-            if own < stride < own * size and stride % own == 0 and size % (inner := stride // own) == 0:
-                shape.append(size // inner)
-                axes.append((axis, inner))
-                size = inner
-        shape.append(size)
-        axes.append((axis, 1))
-    return tuple(shape), tuple(axes)
+def _note(views: list[View], view: View) -> None:
+    if not any(same_elements(view, other) for other in views[: -MAX_PIECES - 1 : -1]):
+        views.append(view)
 
 
-def _embed(load: View, store: View) -> tuple[Shape, AxisMap, Shape, AxisMap] | None:
-    """Expresses each element of `load` as an index of `store`, or gives None if it cannot.
+def _numel(views: list[View]) -> int:
+    return sum([view.numel for view in views])
 
-    Returns a refinement of the load's shape, the map from it to the load's axes, the index in `store` of the first
-    element, and the map from the refinement to the store's axes.
-    """
-    start = index_of(load.offset, store)
-    if start is None:
-        return None
-    shape, load_axes = _split_at_strides(load, store.strides)
-    last = list(start)
-    store_axes = []
-    candidates = store.moving_axes()
-    for size, stride in zip(shape, load.remap(shape, load_axes).strides, strict=True):
-        if not stride:
-            store_axes.append((0, 0))
-            continue
-        axis = next((axis for axis in candidates if store.strides[axis] <= stride), None)
-        if axis is None or stride % store.strides[axis]:
-            return None
-        step = stride // store.strides[axis]
-        last[axis] += step * (size - 1)
-        if last[axis] >= store.shape[axis]:
-            return None
-        store_axes.append((axis, step))
-    return shape, load_axes, start, tuple(store_axes)
+
+def _weigh_copy(costs: Costs, additions: float, read: int, written: int, numel: int, own: int, inputs: int) -> int:
+    """1 if the readers share few elements, 2 if copies pay although they share more, and 0 if copies do not pay."""
+    times = read / written
+    if times <= 1.25:
+        return 1
+    kept, copied = inputs + own * (1 + times), inputs * times
+    is_faster = additions * numel * times * costs.addition <= kept * costs.byte
+    return 2 if copied <= kept and is_faster else 0
+
+
+def _uncut(nodes: list[Node]) -> set[Node]:
+    """The stages of chains that meet too many buffers in pieces, as the sum of a loop's sliced gradients does."""
+    pieced: dict[int, frozenset[int]] = {}  # For each buffer, such buffers that reach it with no reduction between.
+    latest: dict[int, View] = {}
+    overloaded = set()
+    for node in nodes:
+        store, met = node.store, frozenset[int]()
+        if isinstance(node, Stage) and not node.reduces:
+            met = met.union(*[pieced[load.buffer] for load in node.loads if load.buffer in pieced])
+        if store.buffer in latest and not same_elements(latest[store.buffer], store):
+            met |= pieced[store.buffer] | {store.buffer}
+        if len(met) > MAX_PIECED_INPUTS:
+            overloaded.add(node)
+            met = frozenset(sorted(met)[: MAX_PIECED_INPUTS + 1])
+        pieced[store.buffer], latest[store.buffer] = met, store
+
+    uncut: set[Node] = set()
+    feeding: set[int] = set()
+    for node in reversed(nodes) if overloaded else ():
+        if isinstance(node, Stage) and not node.reduces and (node in overloaded or node.store.buffer in feeding):
+            uncut.add(node)
+            feeding.update([load.buffer for load in node.loads])
+    return uncut

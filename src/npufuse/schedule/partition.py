@@ -1,43 +1,84 @@
 """Partitions tasks into groups, and puts the groups in an order that they can run in."""
 
 import heapq
+from collections import Counter
 from collections.abc import Callable
 from math import prod
 
 from npufuse.ir.kernel import Limits
 from npufuse.ir.stage import Stage
-from npufuse.ir.view import IOTA, View, same_elements
+from npufuse.ir.symbols import decide
+from npufuse.ir.view import IOTA, View, ViewNumbers, same_elements
 from npufuse.schedule.column_sums import MIN_ELEMENTS, absorb_column_sums, split_column_sums
 from npufuse.schedule.dependencies import Task
 from npufuse.schedule.group import Group, absorb
+from npufuse.schedule.loops import find_chunks
 
 MAX_SEARCH = 256  # Groups visited in a search for a cycle before one is assumed. This keeps planning linear.
 MAX_SIBLINGS = 3  # Earlier users of a buffer with which a stage tries to share a kernel.
+# Many users, or many parts of a buffer, come from a loop. Kept apart, any number of them are jobs of one kernel.
+MAX_SHARERS = 8
+MAX_PARTS = 4
 
+_Link = tuple[Task, int]  # A task and one of its views: a load's slot, or -1 for the store.
 _Absorb = Callable[[Group, View, Group, View, Limits], bool]
 
 
 def partition(tasks: list[Task], limits: Limits) -> list[Group]:
     groups = _Groups(tasks, limits)
     stages = [task for task in tasks if isinstance(task.node, Stage)]
+    links = {task: _producers(task) for task in stages}
+    producers = {task: [source for source, _ in links[task]] for task in stages}
+    for task, (loop, chunk) in find_chunks(producers, limits).items():
+        groups.of[task].chunks[loop] = chunk
     # Producers and consumers go first. Such a merge saves a store and a load, where one of siblings saves only a load.
     for task in stages:
-        for slot, source in sorted(task.sources, key=lambda entry: -entry[1].position):
-            if isinstance(source.node, Stage) and same_elements(source.node.store, task.node.loads[slot]):
-                groups.merge(source, -1, task, slot)
-    users: dict[tuple[int, int], list[tuple[Task, int]]] = {}
+        for source, slot in links[task]:
+            groups.merge(source, -1, task, slot)
+
+    siblings = _siblings(stages, groups)
+    attempts = [(link, users[max(at - MAX_SIBLINGS, 0) : at]) for users in siblings for at, link in enumerate(users)]
+    for link, earlier in sorted(attempts, key=lambda attempt: (attempt[0][0].position, attempt[0][1])):
+        any(groups.merge(*sibling, *link) for sibling in reversed(earlier))
+    # Column sums go last, since they cost a launch or two that no other merge does.
+    for users in siblings if limits.max_column_sums else ():
+        groups.merge_column_sums(users)
+    return [part for group in groups.in_order() for part in split_column_sums(group)]
+
+
+def _producers(task: Task) -> list[_Link]:
+    """The stages whose whole result it reads, the latest first, each with the slot of that load."""
+    loads = task.node.loads
+    return [
+        (source, slot)
+        for slot, source in sorted(task.sources, key=lambda entry: -entry[1].position)
+        if isinstance(source.node, Stage) and same_elements(source.node.store, loads[slot])
+    ]
+
+
+def _siblings(stages: list[Task], groups: "_Groups") -> list[list[_Link]]:
+    """Sets of stages that gain from one kernel: they use the same elements, or a few like parts of one buffer."""
+    by_buffer: dict[int, list[tuple[_Link, View]]] = {}
     for task in stages:
         numel = prod(task.node.store.shape)
         for slot, view in enumerate((task.node.store, *task.node.loads), -1):
             if view.numel == numel and view.buffer != IOTA and not view.reach:
-                earlier = users.setdefault((view.buffer, numel), [])
-                any(groups.merge(*sibling, task, slot) for sibling in reversed(earlier[-MAX_SIBLINGS:]))
-                earlier.append((task, slot))
-    # Totals go last, since they cost a launch or two that no other merge does.
-    for (_, numel), sharers in users.items():
-        if limits.max_column_sums and numel >= MIN_ELEMENTS:
-            groups.merge_column_sums(sharers)
-    return [part for group in groups.in_order() for part in split_column_sums(group)]
+                by_buffer.setdefault(view.buffer, []).append(((task, slot), view))
+    siblings = []
+    for users in by_buffer.values():
+        if len({groups.of[task] for (task, _), _ in users}) > 1:
+            sets = decide(_sort_parts, tuple([(view.numel, view.offset) for _, view in users]))
+            siblings += [[users[at][0] for at in positions] for positions in sets]
+    return [users for users in siblings if 1 < len({groups.of[task] for task, _ in users}) <= MAX_SHARERS]
+
+
+def _sort_parts(parts: tuple[tuple[int, int], ...]) -> list[list[int]]:
+    """Positions that go together, given a size and an offset for each."""
+    counts = Counter([numel for numel, _ in set(parts)])
+    sets: dict[tuple[int, int | None], list[int]] = {}
+    for position, (numel, offset) in enumerate(parts):
+        sets.setdefault((numel, offset if counts[numel] > MAX_PARTS else None), []).append(position)
+    return list(sets.values())
 
 
 class _Groups:
@@ -45,7 +86,7 @@ class _Groups:
         self.limits = limits
         self.of = {task: Group.of(task) for task in tasks}
         for task, group in self.of.items():
-            for earlier in (*[source for _, source in task.sources], *task.after):
+            for earlier in task.prerequisites:
                 group.predecessors.add(self.of[earlier])
                 self.of[earlier].successors.add(group)
 
@@ -54,10 +95,13 @@ class _Groups:
         first, second = self.of[earlier], self.of[later]
         if first is second:
             return True
+        if any(first.chunks.get(loop, chunk) != chunk for loop, chunk in second.chunks.items()):
+            return False
         if _has_detour(first, second) or _has_detour(second, first):
             return False
         if not join(first, self._view(earlier, earlier_slot), second, self._view(later, later_slot), self.limits):
             return False
+        first.chunks |= second.chunks
         for task in second.members:
             self.of[task] = first
         for successor in second.successors:
@@ -66,14 +110,17 @@ class _Groups:
         for predecessor in second.predecessors:
             predecessor.successors.remove(second)
             predecessor.successors.add(first)
-        first.successors = (first.successors | second.successors) - {first, second}
-        first.predecessors = (first.predecessors | second.predecessors) - {first, second}
+        for own, added in ((first.successors, second.successors), (first.predecessors, second.predecessors)):
+            own |= added
+            own -= {first, second}
         return True
 
-    def merge_column_sums(self, sharers: list[tuple[Task, int]]) -> None:
+    def merge_column_sums(self, sharers: list[_Link]) -> None:
         """Tries to unite the groups that reduce, among those of these users of one buffer."""
-        by_place = {(self.of[task], self._view(task, slot).offset): (task, slot) for task, slot in sharers}
-        links = [link for (group, _), link in by_place.items() if any(group.reduced)]
+        views, reducers = ViewNumbers(), [link for link in sharers if any(self.of[link[0]].reduced)]
+        links = list({(self.of[link[0]], views.add(self._view(*link))): link for link in reducers}.values())
+        if len(links) < 2 or self._view(*links[0]).numel < MIN_ELEMENTS:
+            return
         for index, link in enumerate(links):
             for sibling in reversed(links[max(index - MAX_SIBLINGS, 0) : index]):
                 self.merge(*sibling, *link, absorb_column_sums)
@@ -103,6 +150,8 @@ def _has_detour(start: Group, goal: Group) -> bool:
 
     The search spreads from both ends, always on the side that has seen less, and ends when either side runs out.
     """
+    if len(start.successors) == (goal in start.successors) or len(goal.predecessors) == (start in goal.predecessors):
+        return False
     ahead, behind = start.successors - {goal}, goal.predecessors - {start}
     seen_ahead, seen_behind = set(ahead), set(behind)
     while ahead and behind:

@@ -8,10 +8,13 @@ import torch
 from backends.kernels import Builder
 
 from npufuse.backends.ascend.cube import program as cube
+from npufuse.backends.ascend.cube.pairing import LIMITS
 from npufuse.backends.ascend.simulator.runtime import SimulatedRuntime, collect_counts
 from npufuse.backends.interpreter import DTYPES, interpret
-from npufuse.ir.stage import Product
+from npufuse.ir.stage import Vendor
 from npufuse.ir.view import View
+from npufuse.schedule import KernelCall
+from npufuse.schedule import cube as pairing
 
 HALF, BFLOAT = torch.float16, torch.bfloat16
 
@@ -52,8 +55,8 @@ def epilogue(tensors):
 
 def pair(factors, result, tensors, **options):
     kernel, operands = epilogue(tensors)
-    product = Product(tuple(map(view_of, factors)), view_of(result), (1, 2) if len(factors) == 3 else ())
-    return cube.pair(product, kernel, list(map(view_of, operands)), (0,), **options)
+    product = Vendor(tuple(map(view_of, factors)), view_of(result), (1, 2) if len(factors) == 3 else ())
+    return pairing.pair(product, KernelCall(kernel, tuple(map(view_of, operands)), (0,), ()), LIMITS, **options)
 
 
 @functools.cache
@@ -223,5 +226,5 @@ def test_a_reduction_is_no_epilogue():
     result, sums = blank(8, 8), blank(8, 1).expand(8, 8)
     builder = Builder("kr")
     builder.store(operand(builder, sums), builder.op("reduce_sum", builder.load(operand(builder, result))))
-    product = Product((view_of(matrix(8, 8)), view_of(matrix(8, 8))), view_of(result), ())
-    assert cube.pair(product, builder.kernel(), [view_of(sums), view_of(result)], ()) is None
+    product = Vendor((view_of(matrix(8, 8)), view_of(matrix(8, 8))), view_of(result), ())
+    assert pairing.pair(product, KernelCall(builder.kernel(), (view_of(sums), view_of(result)), (), ()), LIMITS) is None

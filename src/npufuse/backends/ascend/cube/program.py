@@ -10,13 +10,13 @@ from npufuse.backends.ascend.codegen import parameters
 from npufuse.backends.ascend.codegen.body import Body
 from npufuse.backends.ascend.codegen.buffers import Buffers
 from npufuse.backends.ascend.codegen.tiling import Tiling
-from npufuse.backends.ascend.cube.pairing import SUMS, TILE_SIDE, MixedCall, MixedGeometry, MixedKernel, pair
+from npufuse.backends.ascend.cube.pairing import SUMS, TILE_SIDE, MixedGeometry, MixedKernel
 from npufuse.backends.ascend.cube.render import render_mixed
 from npufuse.backends.base import Launch
 from npufuse.backends.sizes import divide_up
 from npufuse.ir.view import Shape, contiguous_strides, extent
 
-__all__ = ["MixedCall", "MixedKernel", "MixedProgram", "pair", "render"]
+__all__ = ["MixedKernel", "MixedProgram", "render"]
 
 _TILE_SLOTS = 2  # `tileSlots` in prelude/cube.h.
 _VECTORS_PER_CUBE = 2
@@ -44,7 +44,7 @@ class MixedProgram:
         return self._binary.compiled
 
     def bind(self, geometry: MixedGeometry) -> Launch:
-        """The launch takes the addresses of `MixedCall.views`, and the values of `MixedCall.scalars`."""
+        """The launch takes the addresses of `CubeCall.views`, and the values of `CubeCall.scalars`."""
         body, runtime, binary = self._body, self._runtime, self._binary
         epilogue, sizes, strides = body.kernel, geometry.epilogue.sizes, geometry.epilogue.strides
         ((blocks, walk),) = parameters.launches(body, geometry.epilogue, self._tiling(sizes))

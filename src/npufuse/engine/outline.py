@@ -1,0 +1,77 @@
+"""What planning needs of a signature, split into a structure that holds no sizes and the sizes themselves."""
+
+from collections.abc import Hashable, Iterator
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+from npufuse.engine.unfused import unfused_node
+from npufuse.ir.stage import Node, Stage, Vendor
+from npufuse.ir.view import View
+from npufuse.lower.signature import MAX_SIGNATURES, Signature
+
+
+class Outline(NamedTuple):
+    name: str
+    number_count: int
+    scalar_count: int  # With those that follow from the shapes.
+    buffers: tuple[int, ...]  # Those that the call's slots stand for.
+    temporaries: dict[int, int]  # The size in bytes of each other buffer.
+    nodes: list[Node]
+    unfused: Vendor | None
+
+    def resized(self, sizes: Iterator[Any], run: Any) -> "Outline":
+        """The same with other sizes, in the order of `Facts.sizes`, and another function in the unfused node."""
+
+        def view(old: View) -> View:
+            offset, reach = next(sizes), next(sizes)
+            shape, strides = (tuple([next(sizes) for _ in old.shape]) for _ in range(2))
+            return View(old.buffer, old.dtype, offset, shape, strides, reach)
+
+        def node(old: Any) -> Any:
+            store, *loads = map(view, (old.store, *old.loads))
+            return old.over(tuple(loads), store)
+
+        temporaries = {buffer: next(sizes) for buffer in self.temporaries}
+        nodes, unfused = list(map(node, self.nodes)), self.unfused and node(self.unfused)
+        if unfused:
+            unfused.run = run
+        return self._replace(temporaries=temporaries, nodes=nodes, unfused=unfused)
+
+
+class Facts(NamedTuple):
+    outline: Outline
+    structure: object  # One object for all outlines that differ only in their sizes.
+    sizes: list[int]
+    constants: list[float]  # The launch scalars that follow from the shapes.
+    kernels: int  # How many of PyTorch's kernels the call stands for.
+    has_stages: bool  # If not, the vendor does all of its work in any case.
+    additions: float
+
+
+@lru_cache(maxsize=MAX_SIGNATURES)
+def facts_of(signature: Signature, may_leave: bool) -> Facts:
+    """`may_leave` says whether the call may be left to PyTorch's own kernel."""
+    trace, count, costs = signature.trace, signature.number_count, signature.device.backend.costs
+    buffers = tuple([view.buffer for view in signature.views])
+    others = sorted({node.store.buffer for node in trace.nodes}.difference(buffers))
+    temporaries = {buffer: trace.arrays[buffer].view.end for buffer in others}
+    unfused = unfused_node(signature) if may_leave else None
+    outline = Outline(signature.name, count, len(trace.scalars), buffers, temporaries, trace.nodes, unfused)
+
+    structure: list[Hashable] = [*outline[:4], tuple(temporaries)]
+    sizes = list(temporaries.values())
+    for node in [*trace.nodes, *filter(None, [unfused])]:
+        structure += node.body if isinstance(node, Stage) else node is unfused or node.run, node.scalars
+        for buffer, dtype, offset, shape, strides, reach in (node.store, *node.loads):
+            structure += buffer, dtype, len(shape)
+            sizes += offset, reach, *shape, *strides
+    stages = [node for node in trace.nodes if isinstance(node, Stage)]
+    additions = sum([prod(stage.shape) * costs.additions(stage.body) for stage in stages])
+    kernels = len(signature.stores) if signature.is_pointwise else 1
+    return Facts(outline, _token(tuple(structure)), sizes, trace.scalars[count:], kernels, bool(stages), additions)
+
+
+@lru_cache(maxsize=MAX_SIGNATURES)
+def _token(_structure: Hashable) -> object:
+    return object()

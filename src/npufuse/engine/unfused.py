@@ -1,0 +1,68 @@
+"""Writes a recorded call as one node that PyTorch's own kernel runs, straight into the call's result."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from npufuse.backends.interpreter import TORCH_DTYPES
+from npufuse.ir.expr import Array, Scalar
+from npufuse.ir.stage import Vendor
+from npufuse.lower import registry
+from npufuse.lower.signature import Signature
+from npufuse.torch_private import OpOverload, kernel_of, name_of, parameters_of
+
+_COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
+
+
+def unfused_node(signature: Signature) -> Vendor | None:
+    """None if PyTorch could only compute the result elsewhere and copy it, or if the call is the vendor's anyway."""
+    arrays = [tensor for tensor in signature.tensors if isinstance(tensor, Array)]
+    is_ours = not any(isinstance(node, Vendor) for node in signature.trace.nodes)
+    if not is_ours or len(signature.stores) != 1 or signature.returns_tuple or len(arrays) != len(signature.uses):
+        return None
+    loads, store = tuple(use.view for use in signature.uses), signature.stores[0]
+    if signature.op in _COPIES:
+        return Vendor(loads, store, (), run=_copy)
+    # Without a float tensor, the arithmetic may depend on the default dtype, which can change before the flush.
+    form = _out_form(signature.op) if signature.outputs else (signature.op, None)
+    if form is None or not any(array.dtype.is_float for array in arrays):
+        return None
+    return Vendor(loads, store, tuple(range(signature.number_count)), run=_caller(signature, *form))
+
+
+@cache
+def _out_form(op: OpOverload) -> tuple[OpOverload, str] | None:
+    """The overload that takes the same arguments and a result, unless it is generated from the functional one."""
+    expected = [(each.name, each.type) for each in parameters_of(op)]
+    for other in registry.overloads(op.namespace, name_of(op)):
+        outs = [each.name for each in parameters_of(other) if each.is_out]
+        inputs = [(each.name, each.type) for each in parameters_of(other) if not each.is_out]
+        if len(outs) == 1 and inputs == expected and torch.Tag.generated not in other.tags:
+            return other, outs[0]
+    return None
+
+
+def _copy(out: torch.Tensor, operands: Sequence[torch.Tensor], _: Sequence[float]) -> None:
+    out.copy_(operands[0])
+
+
+def _caller(signature: Signature, op: OpOverload, out_name: str | None) -> Callable[..., None]:
+    kernel, args, kwargs = kernel_of(op), signature.args, signature.kwargs
+    positions = {use.view.buffer: position for position, use in enumerate(signature.uses)}
+
+    def run(out: torch.Tensor, operands: Sequence[torch.Tensor], numbers: Sequence[float]) -> None:
+        def real(arg: Any) -> Any:
+            if isinstance(arg, Array):
+                return operands[positions[arg.view.buffer]]
+            if isinstance(arg, Scalar):
+                return (
+                    torch.tensor(numbers[arg.slot], dtype=TORCH_DTYPES[arg.dtype]) if arg.dtype else numbers[arg.slot]
+                )
+            return list(map(real, arg)) if isinstance(arg, list) else arg
+
+        keywords = {name: real(arg) for name, arg in kwargs.items()}
+        kernel(*map(real, args), **keywords, **({out_name: out} if out_name else {}))
+
+    return run

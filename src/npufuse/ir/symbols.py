@@ -1,0 +1,177 @@
+"""Sizes that record what is done with them, so that work done once can be repeated quickly for other sizes.
+
+A `Symbol` behaves as the number that it holds, and writes each operation on its `Tape`. A comparison gives a plain bool
+and becomes a guard. For other inputs that pass every guard, the code would take the same path, so evaluating the tape
+gives what running the code would. That holds if the code obeys one rule: a hash of sizes may serve a memo, and nothing
+else, because symbols hash by identity. Every other way to leak a size, such as `range` or an index, raises TypeError.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import fields, is_dataclass
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from npufuse.ir.kernel import Kernel
+
+Result = TypeVar("Result")
+
+_UNGUARDED = object()
+
+
+def compute(function: Callable[..., Result], *args: Any) -> Result:
+    """Calls a pure function that returns a number. If it is recorded, it is one operation, with no guard."""
+    tape = _tape_of(args)
+    return tape.apply(function, args) if tape else function(*args)
+
+
+def decide(function: Callable[..., Result], *args: Any) -> Result:
+    """Calls a pure function whose result holds no size. If it is recorded, only that result is guarded."""
+    tape = _tape_of(args)
+    return tape.apply(function, args, is_guard=True) if tape else function(*args)
+
+
+def _tape_of(items: tuple) -> "Tape | None":
+    for item in items:
+        if type(item) is Symbol:
+            return item.tape
+        if isinstance(item, tuple) and (tape := _tape_of(item)):
+            return tape
+    return None
+
+
+def _arithmetic(function: Callable, identity: int | None = None, *, swapped: bool = False) -> Callable:
+    def method(self: "Symbol", other: Any) -> Any:
+        if type(other) is int:
+            if other == identity:
+                return self
+            if not other and function is operator.mul:
+                return 0
+        return self.tape.apply(function, (other, self) if swapped else (self, other))
+
+    return method
+
+
+def _comparison(function: Callable) -> Callable:
+    def method(self: "Symbol", other: Any) -> Any:
+        if other is self:
+            return function(0, 0)
+        if type(other) not in (Symbol, int, float, bool):
+            return NotImplemented
+        return self.tape.apply(function, (self, other), is_guard=True)
+
+    return method
+
+
+class Symbol:
+    __slots__ = ("slot", "tape")
+
+    def __init__(self, tape: "Tape", slot: int) -> None:
+        self.tape, self.slot = tape, slot
+
+    __add__ = __radd__ = _arithmetic(operator.add, 0)
+    __mul__ = __rmul__ = _arithmetic(operator.mul, 1)
+    __sub__, __rsub__ = _arithmetic(operator.sub, 0), _arithmetic(operator.sub, swapped=True)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, 1), _arithmetic(operator.floordiv, swapped=True)
+    __mod__, __rmod__ = _arithmetic(operator.mod), _arithmetic(operator.mod, swapped=True)
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> Any:
+        return self.tape.apply(operator.neg, (self,))
+
+    def __bool__(self) -> bool:
+        return self.tape.apply(bool, (self,), is_guard=True)
+
+
+class Tape:
+    """A straight-line program. Each value has a slot, and equal operations share one."""
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self._values = list(inputs)
+        self.inputs: list[Any] = [Symbol(self, slot) for slot in range(len(inputs))]
+        self._symbols = dict(enumerate(self.inputs))
+        self._slots: dict[Hashable, int] = {}
+        self._constants: set[int] = set()
+        self._steps: list[tuple[int, Callable, Callable, Any]] = []
+        self._result = 0
+
+    def apply(self, function: Callable, args: Sequence[Any], is_guard: bool = False) -> Any:
+        slot = self._step(function, [arg.slot if type(arg) is Symbol else self._slot(arg) for arg in args], is_guard)
+        if is_guard:
+            return self._values[slot]
+        if slot not in self._symbols:
+            self._symbols[slot] = Symbol(self, slot)
+        return self._symbols[slot]
+
+    def finish(self, result: Any) -> Any:
+        """Makes `result` the program's, and returns it with the numbers in place of the symbols."""
+        self._result = self._slot(result)
+        concrete = self._values[self._result]
+        self._values = [value if slot in self._constants else None for slot, value in enumerate(self._values)]
+        self._slots, self._symbols, self._constants, self.inputs = {}, {}, set(), []
+        return concrete
+
+    def evaluate(self, inputs: Sequence[Any]) -> Any:
+        """The result for other inputs, or None if they would have led the code another way."""
+        values = self._values.copy()
+        values[: len(inputs)] = inputs
+        for slot, function, arguments, expected in self._steps:
+            values[slot] = value = function(*arguments(values))
+            if expected is not _UNGUARDED and value != expected:
+                return None
+        return values[self._result]
+
+    def _step(self, function: Callable, slots: list[int], is_guard: bool = False) -> int:
+        key = function, is_guard, *slots
+        slot = self._slots.get(key)
+        if slot is None:
+            arguments = operator.itemgetter(*slots if len(slots) > 1 else [slice(slots[0], slots[0] + 1)])
+            value = function(*arguments(self._values))
+            slot = self._slots[key] = len(self._values)
+            self._values.append(value)
+            self._steps.append((slot, function, arguments, value if is_guard else _UNGUARDED))
+        return slot
+
+    def _slot(self, item: Any) -> int:
+        """Where the program has `item`, which may hold symbols in tuples, in a dict's values and in dataclasses."""
+        kind = type(item)
+        if kind is Symbol:
+            return item.slot
+        key: Hashable = (kind, item) if kind is int else id(item)
+        if key in self._slots:
+            return self._slots[key]
+        if kind is not int and (parts := _take_apart(item)):
+            slots = list(map(self._slot, parts[1]))
+            if not self._constants.issuperset(slots):
+                return self._step(parts[0], slots)
+            key = kind, parts[0], *slots
+        if key not in self._slots:
+            self._slots[key] = len(self._values)
+            self._constants.add(len(self._values))
+            self._values.append(item)
+        return self._slots[key]
+
+
+def _take_apart(item: Any) -> tuple[Callable, Sequence[Any]] | None:
+    """A function that makes such an item, and its arguments. A kernel holds no sizes."""
+    kind = type(item)
+    if isinstance(item, tuple):
+        return _tuple_maker(kind), item
+    if kind is dict:
+        return partial(_make_dict, tuple(item)), tuple(item.values())
+    if is_dataclass(kind) and kind is not Kernel:
+        return kind, [getattr(item, field.name) for field in fields(kind)]
+    return None
+
+
+@cache
+def _tuple_maker(kind: type) -> Callable[..., tuple]:
+    new = tuple.__new__
+    return (lambda *items: items) if kind is tuple else (lambda *items: new(kind, items))
+
+
+def _make_dict(keys: tuple, *values: Any) -> dict:
+    return dict(zip(keys, values, strict=True))
