@@ -26,7 +26,9 @@ class BuildError(RuntimeError):
 class Program(Protocol):
     """A kernel that is built and loaded."""
 
-    compiled: bool  # False if the binary came from the disk cache.
+    @property
+    def compiled(self) -> bool:
+        """False if the binary came from the disk cache."""
 
     def bind(self, geometry: Geometry) -> Launch:
         """Does all the work that depends on sizes and strides, once per plan."""
@@ -54,7 +56,8 @@ class Backend(Protocol):
 
 
 class CubeProgram(Protocol):
-    compiled: bool
+    @property
+    def compiled(self) -> bool: ...
 
     def bind(self, geometry: CubeGeometry) -> Launch: ...
 

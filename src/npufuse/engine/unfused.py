@@ -1,6 +1,6 @@
 """Writes a recorded call as one node that PyTorch's own kernel runs, straight into the call's result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -50,19 +50,22 @@ def _copy(out: torch.Tensor, operands: Sequence[torch.Tensor], _: Sequence[float
 
 def _caller(signature: Signature, op: OpOverload, out_name: str | None) -> Callable[..., None]:
     kernel, args, kwargs = kernel_of(op), signature.args, signature.kwargs
-    positions = {use.view.buffer: position for position, use in enumerate(signature.uses)}
+    buffers = [use.view.buffer for use in signature.uses]
 
     def run(out: torch.Tensor, operands: Sequence[torch.Tensor], numbers: Sequence[float]) -> None:
-        def real(arg: Any) -> Any:
-            if isinstance(arg, Array):
-                return operands[positions[arg.view.buffer]]
-            if isinstance(arg, Scalar):
-                return (
-                    torch.tensor(numbers[arg.slot], dtype=TORCH_DTYPES[arg.dtype]) if arg.dtype else numbers[arg.slot]
-                )
-            return list(map(real, arg)) if isinstance(arg, list) else arg
-
-        keywords = {name: real(arg) for name, arg in kwargs.items()}
-        kernel(*map(real, args), **keywords, **({out_name: out} if out_name else {}))
+        tensors = dict(zip(buffers, operands, strict=True))
+        keywords = {name: real_argument(arg, tensors, numbers) for name, arg in kwargs.items()}
+        kernel(
+            *[real_argument(arg, tensors, numbers) for arg in args], **keywords, **({out_name: out} if out_name else {})
+        )
 
     return run
+
+
+def real_argument(arg: Any, tensors: Mapping[int, torch.Tensor], numbers: Sequence[float]) -> Any:
+    """One of a signature's arguments as PyTorch takes it, given a tensor for each of the signature's buffers."""
+    if isinstance(arg, Array):
+        return tensors[arg.view.buffer]
+    if isinstance(arg, Scalar):
+        return torch.tensor(numbers[arg.slot], dtype=TORCH_DTYPES[arg.dtype]) if arg.dtype else numbers[arg.slot]
+    return [real_argument(each, tensors, numbers) for each in arg] if isinstance(arg, list) else arg

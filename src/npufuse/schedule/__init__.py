@@ -6,6 +6,7 @@ from itertools import pairwise
 from npufuse.ir.stage import Graph
 from npufuse.schedule.assemble import KernelCall
 from npufuse.schedule.dependencies import Crowded
+from npufuse.schedule.inline import find_uncut
 from npufuse.schedule.jobs import join_jobs
 from npufuse.schedule.memory import MemoryBound
 from npufuse.schedule.steps import Schedule, Step, finish
@@ -43,6 +44,7 @@ class _Windows:
         self.starts = [0]
         self._graph, self._target = graph, target
         self._calls = [node.call for node in graph.nodes]
+        self._uncut = find_uncut(graph.nodes)
         self._fused: dict[tuple[int, int], Fused] = {}
         self._first_uses: dict[int, int] = {}
         self._last_uses: dict[int, int] = {}
@@ -72,4 +74,4 @@ class _Windows:
         buffers = {view.buffer for node in nodes for view in (node.store, *node.loads)}
         live = {buffer for buffer in buffers if buffer in graph.live or self._last_uses[buffer] >= stop}
         unwritten = {buffer for buffer in buffers if buffer in graph.fresh and self._first_uses[buffer] >= start}
-        return fuse(graph._replace(nodes=nodes, live=live), unwritten, self._target)
+        return fuse(graph._replace(nodes=nodes, live=live), unwritten, self._uncut, self._target)

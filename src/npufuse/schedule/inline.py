@@ -6,6 +6,7 @@ The originals then usually have no reader left.
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from functools import partial
 from itertools import pairwise
 from math import prod
@@ -35,8 +36,9 @@ class _Recipe(NamedTuple):
     nesting: int  # How often it was copied already. A copy that computes some elements twice counts double.
 
 
-def inline(graph: Graph, limits: Limits, costs: Costs) -> list[Node]:
-    inliner, uncut = _Inliner(graph, limits, costs), _uncut(graph.nodes)
+def inline(graph: Graph, limits: Limits, costs: Costs, uncut: Collection[Node]) -> list[Node]:
+    """`uncut` comes from `find_uncut`, which may have seen more of the program than `graph` holds."""
+    inliner = _Inliner(graph, limits, costs)
     for node in graph.nodes:
         inliner.budget, inliner.may_cut = MAX_REWRITES, node not in uncut
         inliner.emit(node)
@@ -190,7 +192,7 @@ def _weigh_copy(costs: Costs, additions: float, read: int, written: int, numel: 
     return 2 if copied <= kept and is_faster else 0
 
 
-def _uncut(nodes: list[Node]) -> set[Node]:
+def find_uncut(nodes: list[Node]) -> set[Node]:
     """The stages of chains that meet too many buffers in pieces, as the sum of a loop's sliced gradients does."""
     pieced: dict[int, frozenset[int]] = {}  # For each buffer, such buffers that reach it with no reduction between.
     latest: dict[int, View] = {}

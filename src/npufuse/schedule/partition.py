@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable
 from math import prod
+from operator import attrgetter
 
 from npufuse.ir.kernel import Limits
 from npufuse.ir.stage import Stage
@@ -86,6 +87,7 @@ class _Groups:
         self.limits = limits
         self.of = {task: Group.of(task) for task in tasks}
         for task, group in self.of.items():
+            group.rank = task.position
             for earlier in task.prerequisites:
                 group.predecessors.add(self.of[earlier])
                 self.of[earlier].successors.add(group)
@@ -97,10 +99,13 @@ class _Groups:
             return True
         if any(first.chunks.get(loop, chunk) != chunk for loop, chunk in second.chunks.items()):
             return False
-        if _has_detour(first, second) or _has_detour(second, first):
+        ranks = _reranking(first, second)
+        if ranks is None:
             return False
         if not join(first, self._view(earlier, earlier_slot), second, self._view(later, later_slot), self.limits):
             return False
+        for group, rank in ranks:
+            group.rank = rank
         first.chunks |= second.chunks
         for task in second.members:
             self.of[task] = first
@@ -131,9 +136,9 @@ class _Groups:
 
     def in_order(self) -> list[Group]:
         """Keeps close to the program's order, so that memory is needed and freed about when eager would."""
-        ranks = {group: task.position for task, group in self.of.items()}
-        waiting = {group: len(group.predecessors) for group in ranks}
-        ready = sorted((rank, group) for group, rank in ranks.items() if not waiting[group])
+        ends = {group: task.position for task, group in self.of.items()}
+        waiting = {group: len(group.predecessors) for group in ends}
+        ready = sorted((end, group) for group, end in ends.items() if not waiting[group])
         order = []
         while ready:
             _, group = heapq.heappop(ready)
@@ -141,26 +146,38 @@ class _Groups:
             for successor in group.successors:
                 waiting[successor] -= 1
                 if not waiting[successor]:
-                    heapq.heappush(ready, (ranks[successor], successor))
+                    heapq.heappush(ready, (ends[successor], successor))
         return order
 
 
-def _has_detour(start: Group, goal: Group) -> bool:
-    """Whether some third group must run after `start` and before `goal`.
+def _between(start: Group, goal: Group, neighbours: Callable[[Group], set[Group]]) -> list[Group] | None:
+    """The groups that `start` leads to, among those ranked between it and `goal`. None if one may lead to `goal`."""
+    low, high = sorted((start.rank, goal.rank))
+    found, seen = [start], {start}
+    for group in found:
+        if group is not start and goal in neighbours(group):
+            return None
+        for other in neighbours(group):
+            if low < other.rank < high and other not in seen:
+                seen.add(other)
+                found.append(other)
+        if len(found) > MAX_SEARCH:
+            return None
+    return found[1:]
 
-    The search spreads from both ends, always on the side that has seen less, and ends when either side runs out.
-    """
-    if len(start.successors) == (goal in start.successors) or len(goal.predecessors) == (start in goal.predecessors):
-        return False
-    ahead, behind = start.successors - {goal}, goal.predecessors - {start}
-    seen_ahead, seen_behind = set(ahead), set(behind)
-    while ahead and behind:
-        if not seen_ahead.isdisjoint(seen_behind) or min(len(seen_ahead), len(seen_behind)) > MAX_SEARCH:
-            return True
-        if len(seen_ahead) <= len(seen_behind):
-            ahead = {later for group in ahead for later in group.successors} - seen_ahead
-            seen_ahead |= ahead
-        else:
-            behind = {earlier for group in behind for earlier in group.predecessors} - seen_behind
-            seen_behind |= behind
-    return not seen_ahead.isdisjoint(seen_behind)
+
+def _reranking(first: Group, second: Group) -> list[tuple[Group, int]] | None:
+    """Ranks that stay in order once `first` has absorbed `second`. None if a third group may lie between the two."""
+    early, late = (first, second) if first.rank < second.rank else (second, first)
+    if all(group.rank >= late.rank for group in early.successors):
+        return [(first, late.rank)]
+    if all(group.rank <= early.rank for group in late.predecessors):
+        return [(first, early.rank)]
+    after = _between(early, late, attrgetter("successors"))
+    before = None if after is None else _between(late, early, attrgetter("predecessors"))
+    if after is None or before is None:
+        return None
+    ranks = sorted([group.rank for group in (*before, early, late, *after)])
+    del ranks[len(before)]
+    rank_of = attrgetter("rank")
+    return list(zip([*sorted(before, key=rank_of), first, *sorted(after, key=rank_of)], ranks, strict=True))
