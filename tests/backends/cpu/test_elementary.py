@@ -11,7 +11,7 @@ from backends.cpu.targets import TARGETS, Executable, assert_identical, bit_patt
 from backends.kernels import Builder
 
 from npufuse.backends.interpreter import TORCH_DTYPES
-from npufuse.ir.prims import F32, F64, PRIMS
+from npufuse.ir.prims import F32, F64, PRIMITIVES
 
 FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "pow", "fmod")
 MAX_ULP = 4
@@ -20,7 +20,7 @@ COUNT = 12_000
 
 def kernel(prim, dtype):
     builder = Builder("k")
-    builder.output(builder.op(prim, *(builder.input(dtype, "1") for _ in range(PRIMS[prim][0]))), "1")
+    builder.output(builder.op(prim, *(builder.input(dtype, "1") for _ in range(PRIMITIVES[prim].arity))), "1")
     return builder.kernel()
 
 
@@ -55,7 +55,7 @@ def arguments(prim, dtype, count=COUNT):
         return (torch.rand(count, dtype=torch.float64, generator=generator) * 2 - 1) * limit
 
     special, anything, exp_range = special_values(dtype), bit_patterns(dtype, count), math.log(torch.finfo(dtype).max)
-    if PRIMS[prim][0] == 1:
+    if PRIMITIVES[prim].arity == 1:
         turns = uniform(30).exp2().round() * (math.pi / 2)  # The reduction of sin and cos cancels most here.
         parts = [special, anything, uniform(1), uniform(4), uniform(11), uniform(1.2 * exp_range), turns]
         return [torch.cat([part.to(dtype) for part in (*parts, 1 + uniform(1) ** 9, uniform(30).exp2())])]
