@@ -21,12 +21,11 @@ from npufuse.refusal import Flush, Refusal, Refused
 from npufuse.torch_private import has_memory, is_used_by_tensors, storage_of
 
 MAX_NODES = 16384  # Room for a foreach optimizer step over a thousand parameters.
-MAX_CALLS_PER_BUFFER = 2048  # Ordering the accesses to one written buffer takes quadratic time.
 MAX_ORPHANED_BYTES = 32 << 20  # Of inputs that eager would have freed by now.
 
 
-class _Crowded(Exception):
-    """The calls on the buffer that it carries must run first."""
+class _OtherContext(Exception):
+    """The buffer that it carries has calls of another block or stream, which must run first."""
 
 
 class Queue:
@@ -55,8 +54,8 @@ class Queue:
                     self._is_busy = True
                     results = self._append(call, tensors)
                     break
-                except _Crowded as error:
-                    crowded = error.args[0]
+                except _OtherContext as error:
+                    contested = error.args[0]
                     self._drop_unused(call.buffers)
                 except BaseException:
                     self._drop_unused(call.buffers)
@@ -64,7 +63,7 @@ class Queue:
                 finally:
                     self._is_busy = False
                 call.buffers, call.offsets = [], ()
-                self.flush([crowded], Flush.QUEUE_FULL if crowded.context is call.context else Flush.THREAD)
+                self.flush([contested], Flush.THREAD)
             return results
 
     def _append(self, call: Call, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -87,8 +86,8 @@ class Queue:
             if buffer is None:
                 buffer, offset = self._admit(tensor, storage, offset, use, context)
             elif writes or buffer.is_written:
-                if buffer.context is not context or len(buffer.calls) >= MAX_CALLS_PER_BUFFER:
-                    raise _Crowded(buffer)
+                if buffer.context is not context:
+                    raise _OtherContext(buffer)
             elif buffer.context is not context:
                 buffer.context = None
             if offset != buffer.base:
