@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from npufuse.api import block as api
 from npufuse.settings import OPTIONS
@@ -28,8 +29,12 @@ def test_snippets_run(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
 def test_every_option_is_documented():
@@ -37,3 +42,20 @@ def test_every_option_is_documented():
     assert "\n".join(option.row for option in OPTIONS.values()) in reference
     assert all(name in inspect.getdoc(api.fusion) for name in OPTIONS)
     assert list(inspect.signature(api.fusion).parameters) == ["function", *OPTIONS]
+
+
+def test_the_annotated_kernel_is_real(tmp_path):
+    x, w = torch.randn(512, 1024), torch.randn(1024)
+    with api.fusion(dump_dir=tmp_path):
+        _kept = x / (x * x).sum(-1, keepdim=True).sqrt() * w
+    (dumped,) = tmp_path.glob("*.ir")
+    assert dumped.read_text().strip() in re.sub(r" +# .*", "", (ROOT / "docs/internals.md").read_text())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_named_source_files_exist(page):
+    files = [
+        path.as_posix() for folder in ("src", "tests", "tools", "benchmarks") for path in (ROOT / folder).rglob("*")
+    ]
+    named = re.findall(r"`((?:\w+/)+\w+\.(?:py|c|h))`", page.read_text())
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []

@@ -83,7 +83,7 @@ class _Eager(Fusion):
 
 
 @overload
-def fusion(function: Module, /, **options: Any) -> Module: ...  # type: ignore[overload-overlap]
+def fusion(function: Module, /, **options: Any) -> Module: ...
 
 
 @overload

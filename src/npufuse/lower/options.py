@@ -43,7 +43,7 @@ def parse(given: Mapping[str, Any], caller: str = "fusion()", without: Collectio
     poisons = environment_switch("NPUFUSE_POISON")
     if not given and not poisons:
         return _PLAIN
-    values = _DEFAULTS | {"poison": poisons and "poison" not in without}
+    values: dict[str, Any] = _DEFAULTS | {"poison": poisons and "poison" not in without}
     for name, value in given.items():
         if name not in OPTIONS or name in without:
             if str(name).strip().lower() in without:
