@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import npufuse
 from npufuse.engine import flush, planning
+from npufuse.engine.reuse import Reuse
 from npufuse.ir.symbols import Tape, decide
 
 
@@ -30,7 +31,7 @@ def runs(monkeypatch):
         reused = schedule_calls(*args)
         ran.append(bool(calls))
         with monkeypatch.context() as patch:
-            patch.setattr(planning, "_tapes_of", lambda _: planning._Tapes())
+            patch.setattr(planning, "_reuse_of", lambda _: Reuse())
             assert plain(reused) == plain(schedule_calls(*args))
         return reused
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from functools import lru_cache
+from itertools import islice
 from math import prod
 from typing import Any, NamedTuple
 
@@ -24,9 +25,8 @@ class Outline(NamedTuple):
         """The same with other sizes, in the order of `Facts.sizes`, and another function in the unfused node."""
 
         def view(old: View) -> View:
-            offset, reach = next(sizes), next(sizes)
-            shape, strides = (tuple([next(sizes) for _ in old.shape]) for _ in range(2))
-            return View(old.buffer, old.dtype, offset, shape, strides, reach)
+            offset, reach, rank = next(sizes), next(sizes), len(old.shape)
+            return View(old.buffer, old.dtype, offset, tuple(islice(sizes, rank)), tuple(islice(sizes, rank)), reach)
 
         def node(old: Any) -> Any:
             store, *loads = map(view, (old.store, *old.loads))

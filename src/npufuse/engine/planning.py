@@ -1,20 +1,15 @@
-"""Schedules calls that are given by their signatures and wiring alone, and reuses a schedule across sizes.
-
-The first time that a structure is met, it is scheduled. The next time, the scheduler runs on symbols (`ir.symbols`),
-and from then on its tape gives the schedule for any sizes with which it would have decided the same.
-"""
+"""Schedules calls that are given by their signatures and wiring alone, and reuses a schedule across sizes."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from npufuse.backends.base import Device
 from npufuse.engine.outline import Outline, facts_of
+from npufuse.engine.reuse import Reuse
 from npufuse.ir.costs import Costs
 from npufuse.ir.stage import Graph
-from npufuse.ir.symbols import Tape
 from npufuse.ir.verify import verify_use
 from npufuse.ir.view import IOTA, View
 from npufuse.lower.options import Options
@@ -22,8 +17,6 @@ from npufuse.lower.signature import Signature
 from npufuse.schedule import KernelCall, Schedule, Target, schedule
 
 MAX_STRUCTURES = 256
-MAX_TAPES = 6  # For one structure.
-FIRST_RECORDINGS = 3  # A recording takes about twice a plain scheduling, so further ones are earned, mostly by reuse.
 LARGE_RESULT_BYTES = 1 << 20  # From this size on, the allocator tends to hand out pages that are not mapped yet.
 
 Places = dict[int, tuple[int, int]]  # For each buffer that a signature knows, its slot and the offset within that.
@@ -54,22 +47,13 @@ def place(view: View, places: Places) -> View:
     return View(slot, dtype, offset + start, shape, strides, reach)
 
 
-@dataclass
-class _Tapes:
-    """What is known of one structure. A tape serves sizes that are 0, 1 or equal where its own were."""
-
-    recorded: list[tuple[list[int], Tape]] = field(default_factory=list)
-    credit: float = FIRST_RECORDINGS  # How many more recordings it may make.
-    is_known: bool = False
-
-
 @lru_cache(maxsize=MAX_STRUCTURES)
-def _tapes_of(_structure: Hashable) -> _Tapes:
-    return _Tapes()
+def _reuse_of(_structure: Hashable) -> Reuse[Schedule]:
+    return Reuse()
 
 
 def forget() -> None:
-    _tapes_of.cache_clear()
+    _reuse_of.cache_clear()
 
 
 def schedule_calls(
@@ -83,31 +67,20 @@ def schedule_calls(
     wiring = tuple([(kinds.setdefault(call.signature, len(kinds)), call.slots) for call in calls])
     facts = [facts_of(signature, not options.fuses_all) for signature in kinds]
     moved = tuple([(at, index) for at, call in enumerate(calls) for index, _ in call.offsets])
-    tapes = _tapes_of((device, options, tuple([f.structure for f in facts]), wiring, moved, tuple(live), tuple(fresh)))
-
-    sizes = [size for each in facts for size in each.sizes]
+    reuse = _reuse_of((device, options, tuple([f.structure for f in facts]), wiring, moved, tuple(live), tuple(fresh)))
+    sizes: list[int] = []
+    for each in facts:
+        sizes += each.sizes
     sizes += [*[offset for call in calls for _, offset in call.offsets], *fresh.values()]
-    distinct = {0: 0, 1: 1}
-    pattern = [distinct.setdefault(size, len(distinct)) for size in sizes]
-    inputs = [*distinct, *[each.outline.unfused and each.outline.unfused.run for each in facts]]
 
-    def run_scheduler(outlines: list[Outline], sizes: Iterator[Any]) -> Schedule:
-        offsets = [tuple([(index, next(sizes)) for index, _ in call.offsets]) for call in calls]
+    def work(sizes: list[Any], runs: Sequence[Any]) -> Schedule:
+        rest = iter(sizes)
+        outlines = [each.outline.resized(rest, run) for each, run in zip(facts, runs, strict=True)]
+        offsets = [tuple([(index, next(rest)) for index, _ in call.offsets]) for call in calls]
         placed = [(outlines[kind], slots, each) for (kind, slots), each in zip(wiring, offsets, strict=True)]
-        return schedule(_graph(placed, live, dict(zip(fresh, sizes, strict=True))), _target(device, options))
+        return schedule(_graph(placed, live, dict(zip(fresh, rest, strict=True))), _target(device, options))
 
-    if result := next(filter(None, (tape.evaluate(inputs) for own, tape in tapes.recorded if own == pattern)), None):
-        tapes.credit += 1
-    elif tapes.is_known and tapes.credit >= 1:
-        tape = Tape(inputs)
-        symbols = iter([tape.inputs[at] if at > 1 else at for at in pattern])
-        runs = tape.inputs[len(distinct) :]
-        outlines = [each.outline.resized(symbols, run) for each, run in zip(facts, runs, strict=True)]
-        result = tape.finish(run_scheduler(outlines, symbols))
-        tapes.recorded, tapes.credit = [(pattern, tape), *tapes.recorded[: MAX_TAPES - 1]], tapes.credit - 1
-    else:
-        result = run_scheduler([each.outline for each in facts], iter(sizes[sum([len(f.sizes) for f in facts]) :]))
-        tapes.is_known, tapes.credit = True, tapes.credit + 1 / 8
+    result = reuse(work, sizes, [each.outline.unfused and each.outline.unfused.run for each in facts])
     return _completed(result, [number for kind, _ in wiring for number in facts[kind].constants], device, options)
 
 

@@ -1,10 +1,10 @@
 """The size-free kernel: what the scheduler produces and a backend renders."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from npufuse.ir.prims import REDUCTIONS, DType
 
@@ -154,16 +154,12 @@ def _mask(flags: Iterable[int]) -> int:
     return sum(1 << axis for axis, flag in enumerate(flags) if flag)
 
 
-@dataclass(frozen=True, slots=True)
-class Geometry:
+class Geometry(NamedTuple):
     """The sizes (each at least 1) and each operand's strides (in elements, never negative) for one use of a kernel."""
 
     sizes: tuple[int, ...]
     strides: tuple[tuple[int, ...], ...]
     reaches: tuple[int, ...] = ()  # Each operand's `View.reach`, or nothing if the kernel has no `take`.
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.sizes, self.strides))
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from npufuse.schedule.dependencies import Task, find_tasks
 from npufuse.schedule.epilogue import reuse_product_buffers
 from npufuse.schedule.group import Group
 from npufuse.schedule.inline import inline
+from npufuse.schedule.lanes import lengthen_lanes
 from npufuse.schedule.partition import partition
 from npufuse.schedule.steps import Step, Work, additions, places_of, traffic, views_of
 
@@ -53,7 +54,7 @@ def fuse(graph: Graph, unwritten: Collection[int], uncut: Collection[Node], targ
 def _fuse(nodes: list[Node], graph: Graph, unwritten: Collection[int], target: Target) -> Fused:
     groups = partition(find_tasks(nodes, graph.live), target.limits)
     in_place = reuse_product_buffers(groups, graph, unwritten)
-    works = list(_works(groups, in_place, graph, target.costs))
+    works = list(_works(groups, in_place, graph, target))
     fused = Fused([], [])
     homes: dict[Task, int] = {}
     for step, tasks in _steps(works, graph, target.cube):
@@ -65,7 +66,9 @@ def _fuse(nodes: list[Node], graph: Graph, unwritten: Collection[int], target: T
     return fused
 
 
-def _works(groups: list[Group], in_place: set[Group], graph: Graph, costs: Costs) -> Iterator[tuple[Work, list[Task]]]:
+def _works(
+    groups: list[Group], in_place: set[Group], graph: Graph, target: Target
+) -> Iterator[tuple[Work, list[Task]]]:
     """A call that shares no kernel with another is PyTorch's, which needs no build, unless ours is known to win."""
 
     def lone_call(group: Group) -> int | None:
@@ -77,12 +80,13 @@ def _works(groups: list[Group], in_place: set[Group], graph: Graph, costs: Costs
     for call, run in groupby(groups, key=lone_call):
         own = list(run)
         tasks = [task for group in own for task in group.members]
-        if call in graph.unfused and len(tasks) == counts[call] and graph.names[call] not in costs.faster_alone:
+        if call in graph.unfused and len(tasks) == counts[call] and graph.names[call] not in target.costs.faster_alone:
             yield graph.unfused[call], tasks
             continue
         for group in own:
             node = next(iter(group.members.values()))
-            yield node if isinstance(node, Vendor) else assemble(group, graph.names), list(group.members)
+            work = node if isinstance(node, Vendor) else lengthen_lanes(assemble(group, graph.names), target.limits)
+            yield work, list(group.members)
 
 
 def _steps(
