@@ -83,7 +83,7 @@ def test_matmul_stays_pending_between_kernels(vendor):
     [lambda x, w, b: F.linear(x, w, b).relu(), lambda x, w, b: (x.mT @ x) * 2],
     ids=["linear", "batched"],
 )
-def test_a_product_and_its_epilogue_run_as_one_mixed_kernel(function, cann_9_1):
+def test_a_product_and_its_epilogue_run_as_one_cube_kernel(function, cann_9_1):
     tensors = [torch.randint(-4, 5, shape).half() for shape in ((2, 70, 48), (40, 48), (40,))]
     operands = [tensor.npu() for tensor in tensors]
     with npufuse.fusion(min_numel=0, cube=True) as report:
@@ -92,14 +92,14 @@ def test_a_product_and_its_epilogue_run_as_one_mixed_kernel(function, cann_9_1):
     assert (report.launches, report.gemms) == (1, 0)
 
 
-def test_a_miscompiled_mixed_kernel_is_set_aside(cann, cann_9_1, empty_cache, vendor, caplog):
+def test_a_miscompiled_cube_kernel_is_set_aside(cann, cann_9_1, empty_cache, vendor, caplog):
     x = torch.randint(-4, 5, (32, 32)).half()
     there = x.npu()
     cann.set(miscompile=r"\bAbs\(", miscompile_as="Relu(")
     with caplog.at_level("INFO", "npufuse"), npufuse.fusion(min_numel=0, cube=True):
         result = torch.mm(there, there).abs()
     assert torch.equal(result.cpu(), (x @ x).abs())
-    assert "_mixed failed its known-answer test" in caplog.text
+    assert "_cube failed its known-answer test" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def pair(product: Vendor, following: KernelCall, limits: CubeLimits, keep_produc
         scalars=tuple(dtype for _, dtype in builder.scalars),
         body=tuple(builder.body),
         stores=stores,
-        name=f"{kernel.name}_mixed",
+        name=f"{kernel.name}_cube",
     )
     # A batch axis that was split off the rows moves the left factor, and not the right one.
     left_batch = as_product(left.narrow(len(left.shape) - 1, 0, 1)).strides[:-2]

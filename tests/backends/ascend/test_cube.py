@@ -1,4 +1,4 @@
-"""A mixed kernel does to memory what its product and then its epilogue would, on the strict simulator."""
+"""A cube kernel does to memory what its product and then its epilogue would, on the strict simulator."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ import torch
 from backends.kernels import Builder
 
 from npufuse.backends.ascend.cube import program as cube
-from npufuse.backends.ascend.cube.pairing import LIMITS
+from npufuse.backends.ascend.cube.limits import LIMITS
 from npufuse.backends.ascend.simulator.runtime import SimulatedRuntime, collect_counts
 from npufuse.backends.interpreter import DTYPES, interpret
 from npufuse.ir.stage import Vendor
@@ -61,11 +61,11 @@ def pair(factors, result, tensors, **options):
 
 @functools.cache
 def program(kernel, cores):
-    return cube.MixedProgram(kernel, SimulatedRuntime(cores))
+    return cube.CubeProgram(kernel, SimulatedRuntime(cores))
 
 
 def check(factors, result, tensors, beta=1, alpha=1, cores=4, keep_product=True):
-    """Runs the mixed kernel, then undoes it and compares with the two steps. Returns the launch's counts."""
+    """Runs the cube kernel, then undoes it and compares with the two steps. Returns the launch's counts."""
     call = pair(factors, result, tensors, keep_product=keep_product)
     written = [result, tensors[-1]]
     before = [tensor.clone() for tensor in written]

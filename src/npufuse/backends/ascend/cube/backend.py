@@ -2,7 +2,7 @@
 
 from npufuse.backends.ascend.backend import Runtime
 from npufuse.backends.ascend.cube import program as cube
-from npufuse.backends.ascend.cube.pairing import LIMITS
+from npufuse.backends.ascend.cube.limits import LIMITS
 from npufuse.ir.cube import CubeKernel
 
 
@@ -16,5 +16,5 @@ class CubeBackend:
     def render(self, kernel: CubeKernel) -> str:
         return cube.render(kernel)
 
-    def build(self, kernel: CubeKernel) -> cube.MixedProgram:
-        return cube.MixedProgram(kernel, self.runtime)
+    def build(self, kernel: CubeKernel) -> cube.CubeProgram:
+        return cube.CubeProgram(kernel, self.runtime)

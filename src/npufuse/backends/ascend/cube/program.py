@@ -10,40 +10,39 @@ from npufuse.backends.ascend.codegen import parameters
 from npufuse.backends.ascend.codegen.body import Body
 from npufuse.backends.ascend.codegen.buffers import Buffers
 from npufuse.backends.ascend.codegen.tiling import Tiling
-from npufuse.backends.ascend.cube.pairing import SUMS, TILE_SIDE, MixedGeometry, MixedKernel
-from npufuse.backends.ascend.cube.render import render_mixed
+from npufuse.backends.ascend.cube.limits import TILE_SIDE
+from npufuse.backends.ascend.cube.render import render_cube
 from npufuse.backends.base import Launch
 from npufuse.backends.sizes import divide_up
+from npufuse.ir.cube import SUMS, CubeGeometry, CubeKernel
 from npufuse.ir.view import Shape, contiguous_strides, extent
-
-__all__ = ["MixedKernel", "MixedProgram", "render"]
 
 _TILE_SLOTS = 2  # `tileSlots` in prelude/cube.h.
 _VECTORS_PER_CUBE = 2
 
 
-def render(kernel: MixedKernel) -> str:
+def render(kernel: CubeKernel) -> str:
     body = Body(kernel.epilogue)
-    return render_mixed(kernel, body, Buffers(body))
+    return render_cube(kernel, body, Buffers(body))
 
 
-class MixedProgram:
-    """A mixed kernel that is built and loaded. Building one raises `BuildError` if it cannot be had."""
+class CubeProgram:
+    """A cube kernel that is built and loaded. Building one raises `BuildError` if it cannot be had."""
 
-    def __init__(self, kernel: MixedKernel, runtime: Runtime) -> None:
+    def __init__(self, kernel: CubeKernel, runtime: Runtime) -> None:
         self._kernel, self._body, self._runtime = kernel, Body(kernel.epilogue), runtime
         buffers = Buffers(self._body)
         heights = range(1, TILE_SIDE // _VECTORS_PER_CUBE + 1)
         fitting = bisect_right(heights, False, key=lambda rows: not buffers.footprint.fits(rows, TILE_SIDE))
         self._rows = 1 << fitting.bit_length() - 1  # A power of two cuts a vector core's half of a tile evenly.
         self._spacing = buffers.footprint.spacing(self._rows, TILE_SIDE)
-        self._binary = runtime.build(render_mixed(kernel, self._body, buffers), kernel.name)
+        self._binary = runtime.build(render_cube(kernel, self._body, buffers), kernel.name)
 
     @property
     def compiled(self) -> bool:
         return self._binary.compiled
 
-    def bind(self, geometry: MixedGeometry) -> Launch:
+    def bind(self, geometry: CubeGeometry) -> Launch:
         """The launch takes the addresses of `CubeCall.views`, and the values of `CubeCall.scalars`."""
         body, runtime, binary = self._body, self._runtime, self._binary
         epilogue, sizes, strides = body.kernel, geometry.epilogue.sizes, geometry.epilogue.strides
@@ -90,7 +89,7 @@ class MixedProgram:
             spacing=self._spacing,
         )
 
-    def _factor_bytes(self, geometry: MixedGeometry) -> list[int]:
+    def _factor_bytes(self, geometry: CubeGeometry) -> list[int]:
         *batch, rows, columns = geometry.epilogue.sizes
         matrices = (rows, geometry.depth), (geometry.depth, columns)
         return [

@@ -1,4 +1,4 @@
-"""Writes a mixed kernel as Ascend C: the cube core's loop over tiles, and the vector cores' loop over their rows."""
+"""Writes a cube kernel as Ascend C: the cube core's loop over tiles, and the vector cores' loop over their rows."""
 
 from collections.abc import Iterator
 
@@ -16,15 +16,15 @@ from npufuse.backends.ascend.codegen.render import (
     render_walk,
 )
 from npufuse.backends.ascend.codegen.vector import C_TYPES
-from npufuse.backends.ascend.cube.pairing import SUMS, MixedKernel
+from npufuse.ir.cube import SUMS, CubeKernel
 from npufuse.ir.prims import BF16, F16, F32
 
 _CONVERSIONS = {F16: "F322F16", BF16: "F322BF16", F32: "NoQuant"}
 _SIDES = ("left", "right")
 
 
-def render_mixed(kernel: MixedKernel, body: Body, buffers: Buffers) -> str:
-    """The parameters are the epilogue's, then the factors' addresses, the depth and `MixedGeometry.factors`."""
+def render_cube(kernel: CubeKernel, body: Body, buffers: Buffers) -> str:
+    """The parameters are the epilogue's, then the factors' addresses, the depth and `CubeGeometry.factors`."""
     rank = body.kernel.rank
     lines = [
         *render_walk(body),
@@ -38,7 +38,7 @@ def render_mixed(kernel: MixedKernel, body: Body, buffers: Buffers) -> str:
     return prelude(*helpers(body), "cube.h") + render_function("__mix__(1, 2)", kernel.name, groups, lines)
 
 
-def _cube_part(kernel: MixedKernel) -> Iterator[str]:
+def _cube_part(kernel: CubeKernel) -> Iterator[str]:
     sums, batch = kernel.epilogue.operands[SUMS].dtype, range(kernel.epilogue.rank - 2)
     dense_lines = ", ".join(str(flag).lower() for flag in (not kernel.transposed[0], kernel.transposed[1]))
     factors = [

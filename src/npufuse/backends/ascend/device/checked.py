@@ -11,13 +11,14 @@ from torch_npu import npu
 from npufuse.backends import cache as disk
 from npufuse.backends.ascend.backend import AscendBackend, AscendProgram
 from npufuse.backends.ascend.cube.backend import CubeBackend
-from npufuse.backends.ascend.cube.program import MixedKernel, MixedProgram
+from npufuse.backends.ascend.cube.program import CubeProgram
 from npufuse.backends.ascend.device import acl
 from npufuse.backends.ascend.device.examiner import Examiner, Verdict
 from npufuse.backends.ascend.device.installation import LIGHT_HEADER_CANN, Finding, release
 from npufuse.backends.ascend.device.runtime import DeviceRuntime
 from npufuse.backends.ascend.device.torch_npu_private import key_of, selected
 from npufuse.backends.base import BuildError
+from npufuse.ir.cube import CubeKernel
 from npufuse.ir.kernel import Kernel
 
 OPTIONS = ("--npu-arch=dav-2201", "-O3")  # aclrtc adds no -O of its own.
@@ -37,7 +38,7 @@ class Builder:
         self._header = _LIGHT_HEADER if release(cann) >= LIGHT_HEADER_CANN else _HEADER
         self._stream = key_of(npu.default_stream(device))
 
-    def build(self, kernel: Kernel | MixedKernel) -> Any:
+    def build(self, kernel: Kernel | CubeKernel) -> Any:
         try:
             runtime = DeviceRuntime(self.device)
             program = runtime.program(kernel)
@@ -60,7 +61,7 @@ class Builder:
         except RuntimeError as error:  # From ACL or from torch_npu.
             raise BuildError(f"{kernel.name} could not be loaded on npu:{self.device}: {error}") from error
 
-    def _examine(self, kernel: Kernel | MixedKernel, sources: list[str]) -> Verdict:
+    def _examine(self, kernel: Kernel | CubeKernel, sources: list[str]) -> Verdict:
         if not self._compiler.found:
             raise BuildError(f"{kernel.name} is not in the cache, and there is no compiler: {self._compiler.advice}")
         return self._examiner.examine(kernel, sources, OPTIONS)
@@ -91,5 +92,5 @@ class CheckedCube(CubeBackend):
         super().__init__(DeviceRuntime(builder.device))
         self._builder = builder
 
-    def build(self, kernel: MixedKernel) -> MixedProgram:
-        return cast(MixedProgram, self._builder.build(kernel))
+    def build(self, kernel: CubeKernel) -> CubeProgram:
+        return cast(CubeProgram, self._builder.build(kernel))

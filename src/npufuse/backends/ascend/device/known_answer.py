@@ -9,11 +9,12 @@ import torch
 
 from npufuse.backends.ascend.backend import AscendProgram
 from npufuse.backends.ascend.codegen.parameters import takes_jobs
-from npufuse.backends.ascend.cube.pairing import SUMS, TILE_SIDE, MixedGeometry, MixedKernel
-from npufuse.backends.ascend.cube.program import MixedProgram
+from npufuse.backends.ascend.cube.limits import TILE_SIDE
+from npufuse.backends.ascend.cube.program import CubeProgram
 from npufuse.backends.ascend.device import reference
 from npufuse.backends.base import BuildError, Launch
 from npufuse.backends.interpreter import TORCH_DTYPES
+from npufuse.ir.cube import SUMS, CubeGeometry, CubeKernel
 from npufuse.ir.kernel import Geometry, Kernel, Stride
 from npufuse.ir.prims import I64, DType
 from npufuse.ir.view import Shape, extent
@@ -43,10 +44,10 @@ class Window(NamedTuple):
     strides: Shape
 
 
-def check(kernel: Kernel | MixedKernel, program: Any, bench: Bench) -> None:
+def check(kernel: Kernel | CubeKernel, program: Any, bench: Bench) -> None:
     """Raises `BuildError` unless `program` gives the interpreter's answers and writes nothing else."""
-    if isinstance(kernel, MixedKernel):
-        return _check_mixed(kernel, program, bench)
+    if isinstance(kernel, CubeKernel):
+        return _check_cube(kernel, program, bench)
     for trial in trials(kernel):
         attempt = _Attempt(kernel, trial)
         _run(program.bind(attempt.geometry, cores=trial.cores, prefer_split=trial.prefer_split), [attempt], bench)
@@ -84,7 +85,7 @@ def trials(kernel: Kernel) -> Iterator[Trial]:
         yield Trial(_stretched([*outer, 528], axis), cores=3)  # Aligned rows, and several tiles for each core.
 
 
-def _check_mixed(kernel: MixedKernel, program: MixedProgram, bench: Bench) -> None:
+def _check_cube(kernel: CubeKernel, program: CubeProgram, bench: Bench) -> None:
     """Tries ragged and deep tiles in a batch, and then enough tiles for every cube core to reuse its workspace."""
     batch_rank = kernel.epilogue.rank - 2
     for trial, depth in (
@@ -103,7 +104,7 @@ def _check_mixed(kernel: MixedKernel, program: MixedProgram, bench: Bench) -> No
         attempt = _Attempt(kernel.epilogue, trial, factors)
         strides = [window.strides for window in attempt.windows[:-2]]
         strides[SUMS] = (*(0,) * batch_rank, TILE_SIDE, 1)
-        geometry = MixedGeometry(Geometry(trial.sizes, tuple(strides)), depth, (factor_strides[0], factor_strides[1]))
+        geometry = CubeGeometry(Geometry(trial.sizes, tuple(strides)), depth, (factor_strides[0], factor_strides[1]))
         _run(program.bind(geometry), [attempt], bench, first=SUMS + 1)
 
 

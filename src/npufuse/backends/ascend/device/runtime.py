@@ -7,9 +7,10 @@ from functools import cache
 import torch
 
 from npufuse.backends.ascend.backend import AscendProgram, Ranges
-from npufuse.backends.ascend.cube.program import MixedKernel, MixedProgram
+from npufuse.backends.ascend.cube.program import CubeProgram
 from npufuse.backends.ascend.device import acl
 from npufuse.backends.ascend.device.torch_npu_private import drained_stream
+from npufuse.ir.cube import CubeKernel
 from npufuse.ir.kernel import Kernel
 
 
@@ -36,11 +37,11 @@ class DeviceRuntime:
         self._device = device
         self._magic = acl.ACL_RT_BINARY_MAGIC_ELF_VECTOR_CORE
 
-    def program(self, kernel: Kernel | MixedKernel) -> AscendProgram | MixedProgram:
+    def program(self, kernel: Kernel | CubeKernel) -> AscendProgram | CubeProgram:
         if isinstance(kernel, Kernel):
             return AscendProgram(kernel, self)
         self._magic = acl.ACL_RT_BINARY_MAGIC_ELF_AICORE
-        return MixedProgram(kernel, self)
+        return CubeProgram(kernel, self)
 
     def build(self, source: str, name: str) -> DeviceBinary:
         self.binaries.append(DeviceBinary(source, name, self._device))

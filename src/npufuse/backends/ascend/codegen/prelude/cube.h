@@ -1,4 +1,4 @@
-// The cube core's part of a mixed kernel, and how it hands tiles of the product to its two vector cores.
+// The cube core's part of a cube kernel, and how it hands tiles of the product to its two vector cores.
 //
 // A product reaches a vector core only through global memory. Each block has two slots there, so the cube core fills
 // one while the vector cores read the other. A slot has its own pair of flags, since flags may overtake each other.
