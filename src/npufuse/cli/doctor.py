@@ -2,6 +2,7 @@
 
 import platform
 import tempfile
+from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 from typing import Literal
@@ -27,7 +28,7 @@ def main(selftest: bool) -> int:
     return int(not is_healthy)
 
 
-def _print(title: str, findings: list[Finding]) -> None:
+def _print(title: str, findings: Iterable[Finding]) -> None:
     print(f"{title}:")
     for name, found, advice in findings:
         print(f"  {'ok' if found else 'MISSING':8}{name}: {found or advice}")
