@@ -48,6 +48,7 @@ class Report:
     kernel_seconds: float = 0.0  # In generated kernels.
     vendor_seconds: float = 0.0  # In the vendor's kernels, run as graph nodes.
     capture_seconds: float = 0.0  # What having the mode on added to the calls that it saw.
+    modelled_seconds: float = 0.0  # What the fused ops would have taken in eager, by the backend's cost model.
     times_kernels: bool = True  # False if kernels ran on the simulator, or on a device that was not waited for.
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
@@ -82,10 +83,11 @@ class Report:
         aside, planning = (sum(cost.seconds for _, cost in self.entries(kind)) for kind in (Aside, Flush))
         untimed = max(self.seconds - self.run_seconds - left - aside - planning, 0.0)
         capture = min(self.capture_seconds, untimed)  # An estimate gives way to what was measured.
+        nodes = 0.0 if self.gemms else self.vendor_seconds  # With no product among them, they are ordinary ops.
         return Shares(
             kernels=self.kernel_seconds,
-            vendor=self.vendor_seconds + vendor,
-            pytorch=left - vendor,
+            vendor=self.vendor_seconds - nodes + vendor,
+            pytorch=left + nodes - vendor,
             aside=aside,
             overhead=planning + capture,
             compiling=self.compile_seconds,
@@ -94,11 +96,15 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        """Whether fusing paid. Eager is taken to move its extra bytes at the rate of our kernels."""
+        """Whether fusing paid, by two estimates of what the fused ops would have taken in eager.
+
+        One has eager move its bytes at the rate of our kernels, which flatters a slow kernel. The other is the cost
+        model's, which knows nothing of this machine.
+        """
         if not self.seconds:
             return "None, since the report holds no finished block's time."
-        saved = self.kernel_seconds * self.bytes_saved / self.bytes_moved if self.bytes_moved else 0.0
-        return judge(self.shares, saved if self.times_kernels else None)
+        scaled = self.kernel_seconds * (1 + self.bytes_saved / max(self.bytes_moved, 1))
+        return judge(self.shares, (scaled, self.modelled_seconds) if self.times_kernels else ())
 
     @property
     def advice(self) -> list[str]:
@@ -135,6 +141,7 @@ class Report:
         self.kernel_seconds += inner.kernel_seconds
         self.vendor_seconds += inner.vendor_seconds
         self.capture_seconds += inner.capture_seconds
+        self.modelled_seconds += inner.modelled_seconds
         self.times_kernels &= inner.times_kernels
         for cause, cost in inner.costs.items():
             self.charge(cause, cost.seconds, cost.count)

@@ -1,7 +1,7 @@
 """Judges from a block's times whether fusing paid, and what is most worth doing next."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from npufuse.refusal import Aside, Flush, Refusal
@@ -58,28 +58,45 @@ def duration(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
 
 
-def judge(shares: Shares, saved_seconds: float | None) -> str:
-    """saved_seconds: how much longer eager's kernels would have taken, or None if ours were not timed."""
-    if saved_seconds is None:
+def judge(shares: Shares, replaced: Sequence[float]) -> str:
+    """replaced: estimates of the seconds of the eager kernels that ours replaced. Empty if ours were not timed."""
+    if not replaced:
         return (
             "None on speed. These are the host's times, and the kernels ran on the simulator or were not waited for."
             " On an NPU, npufuse.compare measures it."
         )
-    running = sum(shares) - shares.compiling
-    speed = (running + saved_seconds - shares.overhead) / running if running > 0 else 1.0
-    if abs(speed - 1) < LEAST_SHARE:
-        outcome = "About eager's speed"
-    else:
-        outcome = f"Probably {'faster' if speed > 1 else 'slower'} than eager (roughly {speed:.1f}x its speed)"
+    running = max(sum(shares) - shares.compiling, 1e-9)
+    speeds = [(running - shares.kernels - shares.overhead + seconds) / running for seconds in replaced]
+    outcome = _outcome(min(speeds), max(speeds))
     if shares.compiling >= LEAST_SHARE * sum(shares):
         outcome += f", apart from {duration(shares.compiling)} of waiting for kernels"
     cost = f"for {duration(shares.overhead)} of overhead"
     if shares.kernels:
-        balance = f"By the memory traffic avoided, fusing {'saved' if saved_seconds >= 0 else 'lost'} some"
-        return f"{outcome}. {balance} {duration(abs(saved_seconds))}, {cost}. npufuse.compare measures it."
+        eager = _span(duration(min(replaced)), duration(max(replaced)))
+        balance = f"Kernels did in {duration(shares.kernels)} what takes eager an estimated {eager}"
+        return f"{outcome}. {balance}, {cost}. npufuse.compare measures it."
     if shares.aside:
         return f"{outcome}. npufuse stepped aside for {shares.aside / sum(shares):.0%} of the time, {cost}."
     return f"{outcome}. Nothing was worth fusing, {cost}."
+
+
+def _outcome(low: float, high: float) -> str:
+    may_lose, may_win = low < 1 - LEAST_SHARE, high > 1 + LEAST_SHARE
+    if not (may_lose or may_win):
+        return "About eager's speed"
+    if low > 1 + LEAST_SHARE:
+        words = "Probably faster than eager"
+    elif high < 1 - LEAST_SHARE:
+        words = "Probably slower than eager"
+    elif may_lose and may_win:
+        words = "Unclear whether it beats eager"
+    else:
+        words = f"About eager's speed or {'slower' if may_lose else 'faster'}"
+    return f"{words} (roughly {_span(f'{low:.1f}x', f'{high:.1f}x')} its speed)"
+
+
+def _span(low: str, high: str) -> str:
+    return low if low == high else f"{low} to {high}"
 
 
 def advise(shares: Shares, seconds: Seconds, compiles: int) -> list[str]:

@@ -10,7 +10,7 @@ from npufuse.report import Report
 
 
 def report(*entries, **totals):
-    made = Report(seconds=10.0, **totals)
+    made = Report(seconds=10.0, gemms=1, **totals)
     for op, reason, seconds in entries:
         made.charge((op, reason, None), seconds)
     return made
@@ -40,15 +40,27 @@ def test_an_estimate_of_capture_gives_way_to_the_clock():
 
 
 def test_saved_bytes_do_not_hide_a_loss():
-    made = report(kernel_seconds=0.5, capture_seconds=6, bytes_saved=871 << 20, bytes_moved=871 << 19)
+    made = report(
+        kernel_seconds=0.5, capture_seconds=6, bytes_saved=871 << 20, bytes_moved=871 << 19, modelled_seconds=1.5
+    )
     assert made.verdict.startswith("Probably slower than eager (roughly 0.5x")
     assert made.advice[0].startswith("60% was npufuse's overhead") and "MB" not in str(made)
 
 
 def test_a_gain_is_given_apart_from_compiling():
     made = report(kernel_seconds=2, bytes_saved=3, bytes_moved=1, compile_seconds=4, compiles=9, vendor_seconds=3.9)
-    assert made.verdict.startswith("Probably faster than eager (roughly 2.0x its speed), apart from 4.00 s")
+    made.modelled_seconds = 5
+    assert made.verdict.startswith("Probably faster than eager (roughly 1.5x to 2.0x its speed), apart from 4.00 s")
     assert made.advice[0].startswith("40% went to compiling")
+
+
+def test_a_slow_kernel_is_not_taken_for_a_gain():
+    made = report(kernel_seconds=9, bytes_saved=8, bytes_moved=1, modelled_seconds=2)
+    assert made.verdict.startswith("Unclear whether it beats eager (roughly 0.3x to 8.2x")
+
+
+def test_graph_nodes_are_not_called_products_if_there_was_none():
+    assert Report(seconds=1, vendor_seconds=1).shares[:3] == (0, 0, 1)
 
 
 def test_stepping_aside():
