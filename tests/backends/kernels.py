@@ -8,6 +8,7 @@ import torch
 from npufuse.backends.interpreter import TORCH_DTYPES, interpret
 from npufuse.ir.kernel import READS, Geometry, Instr, Kernel, Operand, Store, Stride
 from npufuse.ir.prims import BOOL, COMPARISONS, F32, F64, I32, I64, REDUCTIONS, U8, cost
+from npufuse.ir.verify import verify
 
 PATTERNS = ("pointwise", "row", "column")
 GUARD = 64  # Elements on each side of an operand that a launch must leave alone.
@@ -84,7 +85,9 @@ class Builder:
         stores, totals = (
             tuple(Store(o, position[value]) for o, value in each) for each in (self.stores, self.column_sums)
         )
-        return Kernel(self.reduced, tuple(self.operands), tuple(self.scalars), tuple(body), stores, totals)
+        kernel = Kernel(self.reduced, tuple(self.operands), tuple(self.scalars), tuple(body), stores, totals)
+        verify(kernel)
+        return kernel
 
     def _append(self, prim, dtype, args=(), attr=0):
         self.body.append(Instr(prim, dtype, args, attr))
