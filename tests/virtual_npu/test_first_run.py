@@ -177,4 +177,4 @@ def test_the_cube_needs_cann_9_1(vendor, caplog):
     with npufuse.fusion(min_numel=0, cube=True) as report:
         result = torch.mm(there, there).abs()
     assert torch.equal(result.cpu(), (x @ x).abs()) and report.gemms == 1
-    assert caplog.text.count("cube=True needs CANN 9.1, and this is 8.5.0") == 1
+    assert caplog.text.count("ignores cube=True: it needs CANN 9.1, and this is 8.5.0") == 1

@@ -31,6 +31,7 @@ def test_a_sound_machine_is_described():
         ("CANN", "8.5.0", ""),
         ("Ascend C compiler", "8.5.0", ""),
         ("chip", "Ascend910B3", ""),
+        ("cube=True", None, "it needs CANN 9.1, and this is 8.5.0; nothing else needs that"),
     ]
 
 

@@ -26,6 +26,7 @@ class Installation(NamedTuple):
     cann: Finding
     compiler: Finding  # Without it, only cached kernels run.
     chip: Finding
+    cube: Finding  # Only that option needs it.
 
 
 def describe() -> Installation:
@@ -35,6 +36,7 @@ def describe() -> Installation:
         find("CANN", _cann, _INSTALL_CANN),
         find("Ascend C compiler", _compiler, _INSTALL_CANN),
         find("chip", _chip, "kernels need an Atlas A2 or A3 that `npu-smi info` lists"),
+        find("cube=True", _cube, "nothing else needs that"),
     )
 
 
@@ -73,6 +75,12 @@ def _compiler() -> str:
     """The version must be asked for: without the compiler's package, CANN 8.5 and 9.0 crash at the first compile."""
     acl.compiler()
     return _version("COMPILER")
+
+
+def _cube() -> str:
+    if release(version := _cann()) < CUBE_CANN:
+        raise LookupError(f"it needs CANN 9.1, and this is {version}")
+    return "available"
 
 
 def _chip() -> str:

@@ -12,7 +12,7 @@ from torch_npu import npu
 from npufuse.backends.ascend.device import torch_npu_private
 from npufuse.backends.ascend.device.checked import Builder, CheckedBackend, CheckedCube
 from npufuse.backends.ascend.device.conventions import TORCH_NPU
-from npufuse.backends.ascend.device.installation import CUBE_CANN, Installation, release
+from npufuse.backends.ascend.device.installation import Installation
 from npufuse.backends.ascend.device.torch_npu_private import (
     StreamKey,
     key_of,
@@ -47,17 +47,17 @@ class Npu:
     has_streams = True
 
     def __init__(self, index: int, installation: Installation) -> None:
-        self._index, self._cann = index, str(installation.cann.found)
+        self._index, self._installation = index, installation
         with npu.device(index):
             self._known_streams = {key_of(npu.default_stream())}
-            self._builder = Builder(index, self._cann, installation.compiler)
+            self._builder = Builder(index, str(installation.cann.found), installation.compiler)
         self.backend: Backend = CheckedBackend(self._builder)
 
     @cached_property
     def cube(self) -> Cube | None:
-        if release(self._cann) >= CUBE_CANN:
+        if self._installation.cube.found:
             return CheckedCube(self._builder)
-        logger.warning("cube=True needs CANN 9.1, and this is %s. Matrix products run in torch_npu.", self._cann)
+        logger.warning("npufuse ignores cube=True: %s.", self._installation.cube.advice)
         return None
 
     def allocator(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
