@@ -5,10 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import npufuse
+from npufuse.api import scope
 from npufuse.backends.ascend.limits import COSTS
 from npufuse.backends.ascend.rates import LAUNCH_SECONDS
+from npufuse.backends.ascend.simulator.runtime import collect_counts
+from npufuse.lower.options import Options
 
 # Each is shrunk only so far that all 40 cores still have several full tiles.
 SHRINKS = {
@@ -84,3 +88,40 @@ def test_an_unknown_block_is_named(traffic, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         traffic.main()
     assert "no block has 'glue' in its name" in capsys.readouterr().err
+
+
+CHAINS = {
+    "a lone op": (False, torch.tanh),
+    "bias and tanh gelu": (True, lambda x: F.gelu(x + x[0], approximate="tanh")),
+    "bias and erf gelu": (False, lambda x: F.gelu(x + x[0])),
+    "a power in a chain": (True, lambda x: (x * 2 + 1) ** 1.7),
+    "two waves": (True, lambda x: (x * 3 + 1).sin().cos() * 2 + 1),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_the_defaults_choose_no_kernel_that_is_slower_than_its_ops_memory_time(traffic, name, monkeypatch):
+    monkeypatch.setattr(Options, "fuses_all", property(lambda _: False))  # As on a device.
+    monkeypatch.setattr(scope, "is_capturing_graph", lambda: True)  # So that the mode does not step aside.
+    (has_kernel, chain), x = CHAINS[name], torch.rand(2048, 4096).bfloat16()
+    with collect_counts() as launches, npufuse.fusion(backend="ascend-sim") as report:
+        result = chain(x)
+    torch.testing.assert_close(result, chain(x))
+    assert bool(launches) == has_kernel
+    # Each op here reads one tensor and writes another.
+    memory_seconds = report.ops_fused * (LAUNCH_SECONDS + 2 * x.nbytes * COSTS.byte) if launches else 0
+    assert sum(counts.time.seconds for counts in launches) <= memory_seconds
+
+
+def test_adamw_over_96_tensors_takes_a_few_launches():
+    parameters = [torch.nn.Parameter(torch.randn(shape)) for shape in [(60, 200), (200,), (7, 33)] * 32]
+    twins = [torch.nn.Parameter(parameter.detach().clone()) for parameter in parameters]
+    for parameter, twin in zip(parameters, twins, strict=True):
+        parameter.grad = twin.grad = torch.randn_like(parameter)
+    fused, eager = (torch.optim.AdamW(each, foreach=True) for each in (parameters, twins))
+    for _ in range(2):
+        eager.step()
+        with collect_counts() as launches, npufuse.fusion(backend="ascend-sim"):
+            fused.step()
+    torch.testing.assert_close(parameters, twins)
+    assert 1 <= len(launches) <= 4
