@@ -7,7 +7,7 @@ else, because symbols hash by identity. Every other way to leak a size, such as 
 """
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import fields, is_dataclass
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -29,6 +29,19 @@ def decide(function: Callable[..., Result], *args: Any) -> Result:
     """Calls a pure function whose result holds no size. If it is recorded, only that result is guarded."""
     tape = _tape_of(args)
     return tape.apply(function, args, is_guard=True) if tape else function(*args)
+
+
+def total(numbers: Iterable[Any]) -> Any:
+    """A sum. If it is recorded, it is one operation rather than one for each term."""
+    numbers = list(numbers)
+    symbols = [number for number in numbers if type(number) is Symbol]
+    if len(symbols) < 2:
+        return sum([number for number in numbers if type(number) is not Symbol]) + sum(symbols)
+    return symbols[0].tape.apply(_add_all, (sum([n for n in numbers if type(n) is not Symbol]), *symbols))
+
+
+def _add_all(*numbers: int) -> int:
+    return sum(numbers)
 
 
 def _tape_of(items: tuple) -> "Tape | None":
@@ -110,6 +123,13 @@ class Tape:
         """Makes `result` the program's, and returns it with the numbers in place of the symbols."""
         self._result = self._slot(result)
         concrete = self._values[self._result]
+        needed, steps = {self._result}, []
+        for step in reversed(self._steps):
+            slot, _, arguments, expected = step
+            if slot in needed or expected is not _UNGUARDED:
+                needed.update(arguments(range(slot)))
+                steps.append(step)
+        self._steps = steps[::-1]
         self._values = [value if slot in self._constants else None for slot, value in enumerate(self._values)]
         self._slots, self._symbols, self._constants, self.inputs = {}, {}, set(), []
         return concrete

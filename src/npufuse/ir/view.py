@@ -175,13 +175,21 @@ _Pattern = tuple[int, tuple[tuple[int, int], ...]]
 @lru_cache(maxsize=4096)
 def _interleaved(distance: int, first: _Pattern, second: _Pattern) -> bool:
     """Whether, modulo one of their strides, two views keep to separate intervals, as two column ranges do."""
-    periods = {stride * itemsize for itemsize, runs in (first, second) for stride, _ in runs}
-    return any(_width(first, period) <= distance % period <= period - _width(second, period) for period in periods)
+    for itemsize, runs in (first, second):
+        for stride, _ in runs:
+            period = stride * itemsize
+            gap = distance % period
+            if gap and _width(first, period) <= gap <= period - _width(second, period):
+                return True
+    return False
 
 
 def _width(pattern: _Pattern, period: int) -> int:
-    itemsize, runs = pattern
-    return itemsize + sum(stride * itemsize * (size - 1) for stride, size in runs if stride * itemsize % period)
+    width = itemsize = pattern[0]
+    for stride, size in pattern[1]:
+        if stride * itemsize % period:
+            width += stride * itemsize * (size - 1)
+    return width
 
 
 def period_width(view: View, period: int) -> int:

@@ -16,7 +16,7 @@ from npufuse.ir.axes import collapsed, is_loadable, reduced_axes
 from npufuse.ir.costs import Costs
 from npufuse.ir.kernel import Limits
 from npufuse.ir.stage import Graph, Node, Stage
-from npufuse.ir.symbols import decide
+from npufuse.ir.symbols import decide, total
 from npufuse.ir.view import View, contiguous_strides, covers, index_of, may_overlap, same_elements
 from npufuse.schedule.reindex import embed, split_at_strides
 
@@ -179,7 +179,7 @@ def _note(views: list[View], view: View) -> None:
 
 
 def _numel(views: list[View]) -> int:
-    return sum([view.numel for view in views])
+    return total([view.numel for view in views])
 
 
 def _weigh_copy(costs: Costs, additions: float, read: int, written: int, numel: int, own: int, inputs: int) -> int:

@@ -9,6 +9,7 @@ from npufuse.ir.cube import CubeGeometry, CubeKernel
 from npufuse.ir.kernel import READS, Geometry, Kernel
 from npufuse.ir.prims import REDUCTIONS
 from npufuse.ir.stage import Graph, Vendor
+from npufuse.ir.symbols import total
 from npufuse.ir.view import IOTA, View
 from npufuse.schedule.assemble import KernelCall
 
@@ -79,7 +80,7 @@ def finish(steps: Sequence[Step], graph: Graph, costs: Costs) -> Schedule:
         live=frozenset(graph.live),
         left=tuple([work.call for work in vendors if graph.unfused.get(work.call) is work]),
         loads=loads,
-        traffic=sum([nbytes for nbytes, _ in loads]) + sum(map(traffic, vendors)),
+        traffic=total([*[nbytes for nbytes, _ in loads], *map(traffic, vendors)]),
     )
 
 
@@ -96,7 +97,7 @@ def traffic(work: Work) -> int:
     if isinstance(work, KernelCall):
         loads = [instr.slot for instr in work.kernel.body if instr.prim in READS]
         views = [views[operand] for operand in (*loads, *[store.operand for store in work.kernel.outputs])]
-    return sum([view.traffic for view in views])
+    return total([view.traffic for view in views])
 
 
 def additions(call: KernelCall, costs: Costs) -> float:

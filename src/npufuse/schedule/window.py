@@ -9,6 +9,7 @@ from npufuse.ir.costs import Costs
 from npufuse.ir.cube import CubeLimits
 from npufuse.ir.kernel import Limits
 from npufuse.ir.stage import Graph, Node, Stage, Vendor
+from npufuse.ir.symbols import total
 from npufuse.ir.view import View, same_elements
 from npufuse.schedule.assemble import KernelCall, assemble
 from npufuse.schedule.cube import pair
@@ -107,22 +108,22 @@ def _steps(
 
 
 def _traffic(fused: Fused) -> int:
-    return sum([traffic(work) for step in fused.steps for work in step.parts])
+    return total([traffic(work) for step in fused.steps for work in step.parts])
 
 
 def _eager_traffic(nodes: list[Node]) -> int:
     """The least that eager moves: each call reads its arguments once and writes its results."""
-    total = 0
+    passes = []
     for _, own in groupby(nodes, key=lambda node: node.call):
         seen: dict[int, View] = {}
         for node in own:
             for view in node.loads:
                 if view.buffer >= 0 and not (view.buffer in seen and same_elements(seen[view.buffer], view)):
-                    total += view.traffic
+                    passes.append(view.traffic)
                 seen[view.buffer] = view
-            total += node.store.traffic if node.store.buffer >= 0 else 0
+            passes.append(node.store.traffic if node.store.buffer >= 0 else 0)
             seen[node.store.buffer] = node.store
-    return total
+    return total(passes)
 
 
 def _slow_calls(steps: list[Step], graph: Graph, costs: Costs) -> set[int]:
