@@ -102,9 +102,10 @@ def test_a_tape_repeats_arithmetic_and_guards_decisions():
     tape = Tape([6, 4])
     rows, columns = tape.inputs
     result = {"area": (rows * columns + 1, "cells")} if rows > columns and decide(max, rows % 2, 0) == 0 else None
-    assert tape.finish(result) == {"area": (25, "cells")}
-    assert tape.evaluate([10, 3]) == {"area": (31, "cells")}
-    assert tape.evaluate([2, 3]) is None and tape.evaluate([9, 3]) is None
+    result, evaluate = tape.finish(result)
+    assert result == {"area": (25, "cells")}
+    assert evaluate(10, 3) == {"area": (31, "cells")}
+    assert evaluate(2, 3) is None and evaluate(9, 3) is None
 
 
 @pytest.mark.parametrize("leak", [int, float, range, lambda size: [1, 2][size], lambda size: size / 2])

@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 class _Recording(NamedTuple):
     """It holds for sizes that are as before where none has ever changed, and equal where they have always been."""
 
-    tape: Tape
+    evaluate: Callable[..., Any]
     sizes: list[int]
     groups: list[list[int]]  # For each of the tape's sizes, the positions that have it.
 
@@ -40,7 +40,7 @@ class Reuse(Generic[Result]):
         """`work` takes the sizes and `others`, which it may pass on but not look at."""
         for recording in self._recordings:
             inputs = recording.inputs(sizes)
-            if inputs is not None and (result := recording.tape.evaluate([*inputs, *others])) is not None:
+            if inputs is not None and (result := recording.evaluate(*inputs, *others)) is not None:
                 self._credit += 1
                 return result
         if self._first is None:
@@ -67,6 +67,6 @@ class Reuse(Generic[Result]):
         for symbol, group in zip(tape.inputs, groups, strict=False):
             for position in group:
                 symbolic[position] = symbol
-        result = tape.finish(work(symbolic, tape.inputs[len(groups) :]))
-        self._recordings = [_Recording(tape, sizes, groups), *self._recordings[: MAX_RECORDINGS - 1]]
+        result, evaluate = tape.finish(work(symbolic, tape.inputs[len(groups) :]))
+        self._recordings = [_Recording(evaluate, sizes, groups), *self._recordings[: MAX_RECORDINGS - 1]]
         return result

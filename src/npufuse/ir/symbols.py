@@ -16,8 +16,6 @@ from npufuse.ir.kernel import Kernel
 
 Result = TypeVar("Result")
 
-_UNGUARDED = object()
-
 
 def compute(function: Callable[..., Result], *args: Any) -> Result:
     """Calls a pure function that returns a number. If it is recorded, it is one operation, with no guard."""
@@ -108,8 +106,7 @@ class Tape:
         self._symbols = dict(enumerate(self.inputs))
         self._slots: dict[Hashable, int] = {}
         self._constants: set[int] = set()
-        self._steps: list[tuple[int, Callable, Callable, Any]] = []
-        self._result = 0
+        self._steps: list[tuple[int, Callable, list[int], bool]] = []
 
     def apply(self, function: Callable, args: Sequence[Any], is_guard: bool = False) -> Any:
         slot = self._step(function, [arg.slot if type(arg) is Symbol else self._slot(arg) for arg in args], is_guard)
@@ -119,40 +116,38 @@ class Tape:
             self._symbols[slot] = Symbol(self, slot)
         return self._symbols[slot]
 
-    def finish(self, result: Any) -> Any:
-        """Makes `result` the program's, and returns it with the numbers in place of the symbols."""
-        self._result = self._slot(result)
-        concrete = self._values[self._result]
-        needed, steps = {self._result}, []
-        for step in reversed(self._steps):
-            slot, _, arguments, expected = step
-            if slot in needed or expected is not _UNGUARDED:
-                needed.update(arguments(range(slot)))
-                steps.append(step)
-        self._steps = steps[::-1]
-        self._values = [value if slot in self._constants else None for slot, value in enumerate(self._values)]
-        self._slots, self._symbols, self._constants, self.inputs = {}, {}, set(), []
-        return concrete
+    def finish(self, result: Any) -> tuple[Any, Callable[..., Any]]:
+        """`result` with the numbers in place of the symbols, and a function from other inputs to their result.
 
-    def evaluate(self, inputs: Sequence[Any]) -> Any:
-        """The result for other inputs, or None if they would have led the code another way."""
-        values = self._values.copy()
-        values[: len(inputs)] = inputs
-        for slot, function, arguments, expected in self._steps:
-            values[slot] = value = function(*arguments(values))
-            if expected is not _UNGUARDED and value != expected:
-                return None
-        return values[self._result]
+        The function returns None for inputs that would have led the code another way. It is compiled, because it runs
+        for every new size. Its source holds nothing but the numbers of slots.
+        """
+        last = self._slot(result)
+        names: dict[str, Any] = {}
+        lines, needed = [f"return v{last}"], {last}
+        for slot, function, args, is_guard in reversed(self._steps):
+            if is_guard or slot in needed:
+                needed.update(args)
+                names[f"f{id(function)}"] = function
+                call = f"f{id(function)}({', '.join([f'v{arg}' for arg in args])})"
+                lines.append(f"if {call} != v{slot}: return" if is_guard else f"v{slot} = {call}")
+                if is_guard:
+                    names[f"v{slot}"] = self._values[slot]
+        names |= {f"v{slot}": self._values[slot] for slot in self._constants & needed}
+        head = f"def evaluate({', '.join([f'v{slot}' for slot in range(len(self.inputs))])}):"
+        exec("\n ".join([head, *reversed(lines)]), names)
+        concrete = self._values[last]
+        # Memos may keep symbols, and so the tape, alive.
+        self._values, self._steps, self._slots, self._symbols, self.inputs = [], [], {}, {}, []
+        return concrete, names.pop("evaluate")
 
-    def _step(self, function: Callable, slots: list[int], is_guard: bool = False) -> int:
-        key = function, is_guard, *slots
+    def _step(self, function: Callable, args: list[int], is_guard: bool = False) -> int:
+        key = function, is_guard, *args
         slot = self._slots.get(key)
         if slot is None:
-            arguments = operator.itemgetter(*slots if len(slots) > 1 else [slice(slots[0], slots[0] + 1)])
-            value = function(*arguments(self._values))
-            slot = self._slots[key] = len(self._values)
-            self._values.append(value)
-            self._steps.append((slot, function, arguments, value if is_guard else _UNGUARDED))
+            self._values.append(function(*map(self._values.__getitem__, args)))
+            slot = self._slots[key] = len(self._values) - 1
+            self._steps.append((slot, function, args, is_guard))
         return slot
 
     def _slot(self, item: Any) -> int:
