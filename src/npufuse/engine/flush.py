@@ -27,7 +27,7 @@ class _Entry(NamedTuple):
     calls: int
     bytes_moved: int
     bytes_saved: int
-    seconds_saved: float
+    eager_seconds: float
 
 
 def _plan(batch: Batch) -> _Entry:
@@ -41,7 +41,7 @@ def _plan(batch: Batch) -> _Entry:
         len(calls),
         bytes_moved=sum([nbytes for nbytes, _ in schedule.loads]),
         bytes_saved=sum([call.signature.traffic for call in calls]) - schedule.traffic,
-        seconds_saved=eager_seconds(calls, schedule, context.device.backend.costs, context.options) - schedule.seconds,
+        eager_seconds=eager_seconds(calls, schedule, context.device.backend.costs, context.options),
     )
 
 
@@ -135,6 +135,7 @@ def _run(batch: Batch, entry: _Entry, refusal: Refusal | None) -> tuple[float, f
         report.charge((str(call.signature.op), Refusal.ALONE, call.line), 0.0)  # Its time is among the vendor's.
     report.ops_fused += sum([call.weight for call in batch.calls]) - unfused
     report.ops_eager += unfused
+    report.modelled_seconds += entry.eager_seconds
     report.bytes_moved += entry.bytes_moved
     report.gemms += plan.gemms
     report.bytes_saved += entry.bytes_saved
@@ -142,7 +143,7 @@ def _run(batch: Batch, entry: _Entry, refusal: Refusal | None) -> tuple[float, f
         run_verified(batch, plan)
     else:
         plan.run(batch.memory, batch.numbers, context)
-    return entry.seconds_saved, 0.0
+    return entry.eager_seconds - plan.seconds, 0.0
 
 
 def _fall_back(batch: Batch, refusal: Refusal) -> float:
