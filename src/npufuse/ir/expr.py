@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from npufuse.ir.prims import BOOL, COMPARISONS, F32, F64, I8, I16, I32, I64, PRIMS, U8, DType
+from npufuse.ir.prims import BOOL, COMPARISONS, F32, F64, I8, I16, I32, I64, PRIMITIVES, U8, DType
 from npufuse.ir.view import Shape, View
 from npufuse.refusal import Refusal, Refused
 
@@ -206,7 +206,7 @@ def apply(prim: str, *operands: ValueLike, condition: Value | None = None) -> Va
         raise TypeError(
             f"{prim} of {' and '.join(arg.dtype for arg in args)}: cast the operands to one type with .to()"
         )
-    if dtype not in PRIMS[prim][1]:
+    if dtype not in PRIMITIVES[prim].dtypes:
         raise Refused(Refusal.DTYPE)
     if condition is not None:
         args.insert(0, condition)

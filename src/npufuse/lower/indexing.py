@@ -22,16 +22,6 @@ def dense_axis(x: Array) -> int:
     return (x.view.moving_axes() or [len(x.shape) - 1])[-1]
 
 
-def narrowed(index: Array, lanes: int, dtype: DType = I32) -> Value:
-    """Indices that are known to fit `dtype`, in that type, for a kernel that is vectorised along the axis `lanes`.
-
-    One 64-bit value halves a kernel's vectors. So where there is one index for a whole row, only its low half is read.
-    """
-    if index.dtype is dtype or dtype is I64 or (index.shape[lanes] > 1 and index.strides[lanes]):
-        return index.to(dtype)
-    return Array(index.view._replace(dtype=I32, strides=tuple(2 * stride for stride in index.strides)))
-
-
 def checked(trace: Trace, index: Array, size: int, *, wraps: bool = False) -> Array:
     """Leaves the call to PyTorch, which raises, unless each index is in range. If it `wraps`, it may be negative."""
     require(index.dtype in (I32, I64))

@@ -7,19 +7,15 @@ from typing import Any
 import torch
 
 from npufuse.ir.expr import Array, Value, broadcast, spliced
-from npufuse.ir.prims import BOOL, EVERY_DTYPE, I32, I64, U8
+from npufuse.ir.prims import BOOL, EVERY_DTYPE, I64, U8
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape
-from npufuse.lower.indexing import checked, dense_axis, is_at, narrowed, offset_dtype, pick, wrapped
+from npufuse.lower.indexing import checked, dense_axis, is_at, offset_dtype, pick, wrapped
 from npufuse.lower.infer import pointwise_strides, require, strides_like, wrap_axis
 from npufuse.lower.registry import declare
 from npufuse.refusal import Refusal
 
 aten = torch.ops.aten
-
-
-def _last_axis(shape: Shape) -> int:
-    return max((axis for axis, size in enumerate(shape) if size > 1), default=0)
 
 
 def _look_up(trace: Trace, table: Array, first: int, indices: Sequence[Array], wraps: bool = False) -> Value:
@@ -32,7 +28,7 @@ def _look_up(trace: Trace, table: Array, first: int, indices: Sequence[Array], w
     for index, size, stride in zip(indices, table.shape[first:], table.strides[first:], strict=False):
         leading = len(shape) - len(index.shape) - len(after)
         aligned = checked(trace, index, size, wraps=wraps).reshape((1,) * leading + index.shape + (1,) * len(after))
-        place = narrowed(aligned, _last_axis(shape), dtype) if shape else aligned.to(dtype)
+        place = aligned.to(dtype)
         terms.append((wrapped(trace, place, size) if wraps else place) * trace.size(stride, dtype))
         reach += (size - 1) * stride
     strides = table.strides[:first] + (0,) * len(middle) + table.strides[last:]
@@ -106,6 +102,7 @@ def gathered_part(trace: Trace, x: Array, dim: int, index: Array) -> tuple[Array
 @declare(aten.gather.default, dtypes=EVERY_DTYPE, size=lambda _, __, index: index.numel(), sweeps=has_one_index_per_row)
 def gather(trace: Trace, x: Array, dim: int, index: Array, *, sparse_grad: bool) -> Array:
     x, axis = gathered_part(trace, x, dim, index)
-    if index.shape[axis] == 1 and axis == dense_axis(x) and x.dtype.is_float and offset_dtype(x) is I32:
-        return trace.result(pick(trace, x.widen(), is_at(trace, narrowed(index, axis), x, axis), axis), x.dtype)
-    return trace.result(trace.gather(x, {axis: narrowed(index, _last_axis(index.shape), offset_dtype(x))}), x.dtype)
+    place = index.to(offset_dtype(x))
+    if index.shape[axis] == 1 and axis == dense_axis(x) and x.dtype.is_float:
+        return trace.result(pick(trace, x.widen(), is_at(trace, place, x, axis), axis), x.dtype)
+    return trace.result(trace.gather(x, {axis: place}), x.dtype)

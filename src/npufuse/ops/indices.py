@@ -15,15 +15,19 @@ from npufuse.lower.infer import default_float, require
 from npufuse.lower.registry import WHOLE_NUMBERS, declare
 from npufuse.ops.copies import factory_dtype
 from npufuse.ops.reduce import reduced_axes, reduced_result
-from npufuse.refusal import Refusal, Refused
+from npufuse.refusal import Refusal
 
 aten = torch.ops.aten
 
 _EXACT_UP_TO = {BF16: 2**8, F16: 2**11, F32: 2**24, F64: 2**53}  # Each holds every integer of at most this size.
 
 
+def _start_end_step(bounds: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+
+
 def _range_size(*bounds: Any) -> float:
-    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    start, end, step = _start_end_step(bounds)
     return abs((end - start) / step) if step else 0
 
 
@@ -37,10 +41,9 @@ def _range_size(*bounds: Any) -> float:
 )
 def arange(trace: Trace, *bounds: Any, **options: Any) -> Array:
     """Where a value needs rounding, eager's depends on its vector width. So only exact ranges are fused."""
-    if any(isinstance(bound, Scalar) for bound in bounds):
-        raise Refused(Refusal.FRACTIONAL)
+    require(not any(isinstance(bound, Scalar) for bound in bounds), Refusal.FRACTIONAL)
     dtype = factory_dtype(default_float() if float in map(type, bounds) else I64, **options)
-    start, end, step = map(int, (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3])
+    start, end, step = map(int, _start_end_step(bounds))
     require(dtype is not BOOL and step and (end - start) * step > 0)
     farthest = abs(start) + abs(end) + abs(step)
     require(farthest < 2**52, Refusal.SCALAR)  # Eager counts the elements in float64.
@@ -89,7 +92,8 @@ def _extreme_and_place(trace: Trace, prim: str, x: Array, axes: Collection[int])
     if count <= _EXACT_UP_TO[F32]:  # Some vector units reduce only floats.
         places = places.to(F32)
     is_extreme = (value == extreme) | f.isnan(value) if x.dtype.is_float else value == extreme
-    return extreme, trace.reduce("reduce_min", f.where(is_extreme, places, trace.size(count, places.dtype)), axes)
+    first = trace.reduce("reduce_min", f.where(is_extreme, places, trace.size(count, places.dtype)), axes)
+    return extreme, first.to(I32)  # A cast from a float straight to int64 would halve the CPU's vectors.
 
 
 def _declare_extreme(name: str) -> None:

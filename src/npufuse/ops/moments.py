@@ -39,37 +39,36 @@ def moments(trace: Trace, x: Array, axes: Collection[int], dtype: DType | None =
     return rough + drift, f.where(variance <= drift * drift * _NOISE, 0, variance)
 
 
-def _variance_and_mean(
-    trace: Trace, x: Array, axes: Collection[int], correction: Scalar | float | None
+def _spread_and_mean(
+    trace: Trace, x: Array, axes: Collection[int], correction: Scalar | float | None, is_root: bool
 ) -> tuple[Value, Value]:
-    """Eager accumulates in float64 on the CPU. Float16 can do without, since its squares fit float32."""
+    """The variance or its root, and the mean.
+
+    Eager accumulates in float64 on the CPU. Float16 can do without, since its squares fit float32.
+    """
     dtype = shared_float([x])
     if isinstance(correction, Scalar):
         raise Refused(Refusal.ARGUMENTS)
     count = prod(x.shape[axis] for axis in axes)
     freedom = count - (1 if correction is None else correction)
     require(freedom > 0)  # Eager warns.
-    mean, variance = moments(trace, x, axes, F64 if F64 in trace.dtypes and dtype is not F16 else None)
-    return variance * trace.size(count / freedom, variance.dtype), mean
+    mean, biased = moments(trace, x, axes, F64 if F64 in trace.dtypes and dtype is not F16 else None)
+    variance = biased * trace.size(count / freedom, biased.dtype)
+    return f.sqrt(variance) if is_root else variance, mean
 
 
-_CORRECTIONS = frozenset({0, 1})
+def _declare_spread(name: str, is_root: bool) -> None:
+    @declare(getattr(aten, name).correction, constants=(0, 1))
+    def alone(trace: Trace, x: Array, dims: Dims, *, correction: float | None, keepdim: bool) -> Array:
+        axes = reduced_axes(x, dims)
+        return reduced_result(trace, _spread_and_mean(trace, x, axes, correction, is_root)[0], x.dtype, axes, keepdim)
+
+    @declare(getattr(aten, f"{name}_mean").correction, constants=(0, 1))
+    def with_mean(trace: Trace, x: Array, dims: Dims, *, correction: float | None, keepdim: bool) -> tuple[Array, ...]:
+        axes = reduced_axes(x, dims)
+        both = _spread_and_mean(trace, x, axes, correction, is_root)
+        return tuple(reduced_result(trace, moment, x.dtype, axes, keepdim) for moment in both)
 
 
-@declare(aten.var.correction, constants=_CORRECTIONS)
-def var(trace: Trace, x: Array, dims: Dims, *, correction: float | None, keepdim: bool) -> Array:
-    axes = reduced_axes(x, dims)
-    return reduced_result(trace, _variance_and_mean(trace, x, axes, correction)[0], x.dtype, axes, keepdim)
-
-
-@declare(aten.std.correction, constants=_CORRECTIONS)
-def std(trace: Trace, x: Array, dims: Dims, *, correction: float | None, keepdim: bool) -> Array:
-    axes = reduced_axes(x, dims)
-    return reduced_result(trace, f.sqrt(_variance_and_mean(trace, x, axes, correction)[0]), x.dtype, axes, keepdim)
-
-
-@declare(aten.var_mean.correction, constants=_CORRECTIONS)
-def var_mean(trace: Trace, x: Array, dims: Dims, *, correction: float | None, keepdim: bool) -> tuple[Array, ...]:
-    axes = reduced_axes(x, dims)
-    both = _variance_and_mean(trace, x, axes, correction)
-    return tuple(reduced_result(trace, moment, x.dtype, axes, keepdim) for moment in both)
+_declare_spread("var", is_root=False)
+_declare_spread("std", is_root=True)

@@ -13,7 +13,7 @@ from npufuse import formula as f
 from npufuse.ir.expr import Array, Value, const, spliced
 from npufuse.ir.prims import I32, I64
 from npufuse.ir.trace import Trace
-from npufuse.lower.indexing import dense_axis, is_at, narrowed, pick
+from npufuse.lower.indexing import is_at, pick
 from npufuse.lower.infer import is_contiguous, require, shared_float, strides_like
 from npufuse.lower.registry import declare
 from npufuse.ops.loss import MEAN, NONE, SUM
@@ -34,10 +34,8 @@ class _Classes:
         require(weight is None or weight.shape == (x.shape[axis],))
         require(0 not in x.shape, Refusal.EMPTY)
         trace.check_indices(target, 0, x.shape[axis], ignored)
-        self.target = target.reshape(spliced(x.shape, axis, 1))
-        self.ignored = trace.size(ignored, I32)
-        label = narrowed(self.target, dense_axis(x))
-        self.is_ignored = label == self.ignored
+        label = target.reshape(spliced(x.shape, axis, 1)).to(I32)
+        self.is_ignored = label == trace.size(ignored, I32)
         self.is_target = is_at(trace, f.where(self.is_ignored, -1, label), x, axis)
         vector = spliced((1,) * len(x.shape), axis, x.shape[axis])
         self.weight = None if weight is None else weight.reshape(vector).widen()
@@ -59,7 +57,7 @@ def _forward(
         return reduced_result(trace, losses, dtype, [axis], False), trace.result(const(0, dtype.wide), dtype)
 
     if classes.weight is None:
-        weights = (classes.target.to(I32) != classes.ignored).to(dtype.wide)
+        weights = (~classes.is_ignored).to(dtype.wide)
     else:
         weights = pick(trace, classes.weight, classes.is_target, axis, otherwise)
     loss, total = trace.sum(losses, every_axis), trace.sum(weights, every_axis)
@@ -75,7 +73,7 @@ def _backward(
     require(reduction in (NONE, MEAN, SUM) and not total.shape)
     require(grad.shape == (target.shape if reduction == NONE else ()))
     classes, dtype = _Classes(trace, x, target, weight, ignored), shared_float([grad, x, total])
-    slope = -grad.reshape(classes.target.shape if grad.shape else ()).widen()
+    slope = -grad.reshape(classes.is_ignored.shape if grad.shape else ()).widen()
     if reduction == MEAN:
         slope = (slope / total.widen()).rounded(dtype)
     return trace.result(f.where(classes.is_target, classes.weighted(slope), 0), dtype)

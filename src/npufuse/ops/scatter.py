@@ -13,7 +13,7 @@ from npufuse import formula as f
 from npufuse.ir.expr import Array, Scalar, Value, broadcast, spliced
 from npufuse.ir.prims import BOOL, EVERY_DTYPE, I32, I64, NUMBERS
 from npufuse.ir.trace import Trace
-from npufuse.lower.indexing import checked, dense_axis, is_at, narrowed, offset_dtype, wrapped
+from npufuse.lower.indexing import checked, is_at, offset_dtype, wrapped
 from npufuse.lower.infer import is_contiguous, require, shared_float, strides_like, wrap_axis
 from npufuse.lower.registry import declare
 from npufuse.ops.copies import fill_value
@@ -75,7 +75,7 @@ def _scatter(
     else:
         value = fill_value(source if x.dtype is BOOL else _at_launch(trace, source), x.dtype)
     if index.shape[axis] == 1 and part.shape == x.shape:  # No two indices meet, so this is a pointwise op.
-        is_hit = is_at(trace, narrowed(index, dense_axis(x), offset_dtype(x)), x, axis)
+        is_hit = is_at(trace, index.to(offset_dtype(x)), x, axis)
         return trace.result(f.where(is_hit, combine(x.widen(), value), x.widen()), x.dtype)
     result = _starting_from(trace, x)
     if isinstance(source, Array):
