@@ -38,6 +38,16 @@ class _Program:
 
         return launch
 
+    def bind_jobs(self, geometries):
+        jobs, width, count = list(map(self.bind, geometries)), len(self.kernel.operands), len(self.kernel.scalars)
+
+        def launch(addresses, scalars):
+            for at, job in enumerate(jobs):
+                job(addresses[at * width : (at + 1) * width], scalars[at * count : (at + 1) * count])
+            return 1
+
+        return launch
+
 
 class _Backend(CpuBackend):
     def build(self, kernel):
