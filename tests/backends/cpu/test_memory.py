@@ -38,7 +38,7 @@ def test_a_repeated_result_takes_no_page_faults(pool):
 
 
 def test_memory_that_is_mapped_or_pooled_already_stays_where_it_is(pool):
-    for tensor in (torch.ones(LARGE), adopted(pool, 4 * LARGE)):
+    for tensor in (torch.ones(MIB), adopted(pool, 4 * LARGE)):
         address = tensor.data_ptr()
         pool.adopt(tensor.untyped_storage())
         assert tensor.data_ptr() == address

@@ -11,7 +11,8 @@
 #define ROUND_UP(n, unit) ROUND_DOWN((n) + (unit) - 1, unit)
 
 // PyTorch's own ops cannot use idle memory, so it is held within what npufuse may take beyond eager's peak.
-#define IDLE_LIMIT(peak) (((uintptr_t)44 << 20) + (peak) / 5)
+#define SPARE_BYTES ((uintptr_t)44 << 20)
+#define IDLE_LIMIT(peak) (SPARE_BYTES + (peak) / 5)
 #define MAX_EXTENTS 1024
 #define HEADER_BYTES 64  // The end of a block's first page holds the block's length. The data follow.
 
@@ -103,10 +104,12 @@ static void map_more(uintptr_t bytes) {
     add_idle(aligned);
 }
 
-static void *take(uintptr_t nbytes) {
+// `is_optional` says that the caller has mapped memory already, so the pool must not grow beyond its spare bytes.
+static void *take(uintptr_t nbytes, int is_optional) {
     const uintptr_t bytes = PAGE + ROUND_UP(nbytes, PAGE);
     lock();
-    if (shortest(bytes, 0) < 0) map_more(bytes);
+    const int may_grow = !is_optional || pool.used_bytes + pool.idle_bytes + bytes <= SPARE_BYTES;
+    if (may_grow && shortest(bytes, 0) < 0) map_more(bytes);
     const int at = shortest(bytes, 0);
     char *data = 0;
     if (at >= 0) {
@@ -116,7 +119,7 @@ static void *take(uintptr_t nbytes) {
         pool.used_bytes += bytes;
         if (pool.used_bytes > pool.peak_bytes) pool.peak_bytes = pool.used_bytes;
     }
-    trim(data ? IDLE_LIMIT(pool.peak_bytes) : 0);
+    trim(data || is_optional ? IDLE_LIMIT(pool.peak_bytes) : 0);
     unlock();
     if (data) *(uintptr_t *)(data - HEADER_BYTES) = bytes;
     return data;
@@ -145,10 +148,12 @@ typedef struct {
     void *context;
 } owner_t;
 
-// Exchanges a storage's unwritten memory for the pool's, unless it is mapped already or was not plainly allocated.
+// Exchanges a storage's unwritten memory for the pool's, if it was plainly allocated. Memory that is mapped already is
+// worth exchanging only for the huge pages, which spare a long stream of stores its misses in the TLB.
 void npufuse_adopt(owner_t *owner, void *data, uintptr_t nbytes) {
-    if (owner->data != data || owner->context != data || owner->deleter == give_back || is_mapped(data, nbytes)) return;
-    void *const pooled = take(nbytes);
+    if (owner->data != data || owner->context != data || owner->deleter == give_back) return;
+    const int is_optional = is_mapped(data, nbytes);
+    void *const pooled = is_optional && nbytes < 4 * HUGE_PAGE ? 0 : take(nbytes, is_optional);
     if (!pooled) return;
     const owner_t old = *owner;
     *owner = (owner_t){pooled, give_back, pooled};
