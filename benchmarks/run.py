@@ -7,17 +7,15 @@ import argparse
 import json
 import multiprocessing
 import os
-import re
-import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-DOCS = Path(__file__).parents[1] / "docs"
+from publish import ROOT, Rows, markdown, publish
 
 
 class Table(NamedTuple):
@@ -49,7 +47,7 @@ def _names(table: Table) -> list[str]:
     return list(_members(table))
 
 
-def _measure(table: Table, name: str) -> dict[str, dict[str, Any]]:
+def _measure(table: Table, name: str) -> Rows:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["NPUFUSE_CACHE_DIR"] = folder
         if table.is_whole:  # Only then is the wait reported, and Inductor's is long.
@@ -63,22 +61,6 @@ def _measure(table: Table, name: str) -> dict[str, dict[str, Any]]:
 def _isolated(function: Callable[..., Any], *args: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(function, *args).result()
-
-
-def _lines(heading: str, rows: dict[str, dict[str, Any]]) -> Iterator[str]:
-    """Ratios are floats, and get a geometric mean."""
-    columns = list(next(iter(rows.values())))
-    ratios = [column for column in columns if all(isinstance(row[column], float) for row in rows.values())]
-    means = {column: statistics.geometric_mean(row[column] for row in rows.values()) for column in ratios}
-    yield f"| {' | '.join([heading, *columns])} |\n|---|{'--:|' * len(columns)}"
-    for name, row in (rows | ({"**Geometric mean**": means} if means and len(rows) > 2 else {})).items():
-        cells = [f"{row[column]:.2f}" if column in ratios else row.get(column, "") for column in columns]
-        yield f"| {' | '.join([name, *cells])} |"
-
-
-def _publish(name: str, text: str) -> None:
-    page = DOCS / "performance.md"
-    page.write_text(re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", lambda found: f"{found[1]}{text}\n", page.read_text()))
 
 
 def _arguments() -> argparse.Namespace:
@@ -95,7 +77,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--compiled", action=argparse.BooleanOptionalAction, help='torch.compile(backend="npufuse")')
     parser.add_argument("--inductor", action=argparse.BooleanOptionalAction, help="plain torch.compile")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="for JSON; default: %(default)s")
-    parser.add_argument("--publish", action="store_true", help="write the tables and the chart into docs/")
+    parser.add_argument("--publish", action="store_true", help="write the tables and the chart into the manual")
     arguments = parser.parse_args()
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"there is no table {unknown.pop()!r}. The choices are: {', '.join(TABLES)}")
@@ -114,7 +96,7 @@ def main() -> None:
         table, asked = TABLES[name], {"npufuse backend": arguments.compiled, "Inductor": arguments.inductor}
         peers = tuple(peer for peer, is_on in asked.items() if (peer in table.peers if is_on is None else is_on))
         table = table._replace(peers=peers, rounds=arguments.rounds or table.rounds)
-        rows: dict[str, dict[str, Any]] = {}
+        rows: Rows = {}
         for member in _isolated(_names, table):
             if arguments.k.strip().lower().replace(" ", "_") in member:
                 rows |= (measured := _isolated(_measure, table, member))
@@ -122,13 +104,13 @@ def main() -> None:
         if not rows:
             print(f"{name}: no row's name holds {arguments.k!r}", file=sys.stderr)
             continue
-        text = "\n".join(_lines(table.heading, rows))
+        text = markdown(table.heading, rows)
         print(f"\n{name}\n\n{text}\n", flush=True)
         (arguments.out / f"{name}.json").write_text(json.dumps(rows, indent=1))
         if arguments.publish:
-            _publish(name, text)
+            publish(name, text)
         if name == "models":
-            import_module("chart").draw(rows, (DOCS if arguments.publish else arguments.out) / "speed.svg")
+            import_module("chart").draw(rows, (ROOT / "docs" if arguments.publish else arguments.out) / "speed.svg")
 
 
 if __name__ == "__main__":
