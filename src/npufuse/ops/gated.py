@@ -18,7 +18,7 @@ def _layout(*operands: Array) -> tuple[Shape, Shape]:
     return shape, pointwise_strides(shape, tuple((operand.shape, operand.strides) for operand in operands))
 
 
-@declare(aten._prelu_kernel.default, is_pointwise=True)
+@declare(aten._prelu_kernel.default)
 def prelu(trace: Trace, x: Array, slope: Array) -> Array:
     dtype = shared_float([x, slope])
     value = x.widen()
@@ -26,7 +26,7 @@ def prelu(trace: Trace, x: Array, slope: Array) -> Array:
     return trace.result(f.where(value > 0, value, value * slope.widen()), dtype, strides_like(x))
 
 
-@declare(aten._prelu_kernel_backward.default, is_pointwise=True)
+@declare(aten._prelu_kernel_backward.default)
 def prelu_backward(trace: Trace, grad: Array, x: Array, slope: Array) -> tuple[Array, Array]:
     """The slope's gradient has the input's shape. Autograd sums it."""
     dtype, (shape, strides) = shared_float([grad, x, slope]), _layout(x, slope, grad)
