@@ -17,6 +17,7 @@ from blocks import BLOCKS, Step
 import npufuse
 from npufuse.backends.ascend.rates import LAUNCH_SECONDS, Chip
 from npufuse.backends.ascend.simulator.runtime import collect_counts
+from npufuse.refusal import Refusal
 from npufuse.torch_private import DispatchMode, flatten
 
 CHIP = Chip()
@@ -85,7 +86,7 @@ class _UnfusedCounter(DispatchMode):
         else:
             written = [tensor for tensor in _tensors(result) if not _storages([tensor]).keys() & _storages(read)]
             self.made.update(_storages(written))
-        if written and "empty" not in name:
+        if any(tensor.numel() > 1 for tensor in read + written) and written and "empty" not in name:
             self.ops += 1
             self.bytes += sum(map(_distinct_bytes, read + written))
             self.inputs |= {key: size for key, size in _storages(read).items() if key not in self.made}
@@ -97,7 +98,8 @@ def measure(step: Step) -> Traffic:
     with _UnfusedCounter() as unfused:
         results = step()
     least = sum(unfused.inputs.values()) + sum((unfused.updated | _storages(_tensors(results))).values())
-    with collect_counts() as launches, npufuse.fusion(backend="ascend-sim") as report:
+    # Beside NPU tensors, an optimizer's step counters stay on the host. So here single numbers are left out.
+    with collect_counts() as launches, npufuse.fusion(backend="ascend-sim", min_numel=2) as report:
         results = step()  # A result that nothing holds would not be written.
     moved = sum(counts.bytes_read + counts.bytes_written for counts in launches)
     times = [counts.time for counts in launches if counts.time]
@@ -106,7 +108,7 @@ def measure(step: Step) -> Traffic:
         unfused_bytes=unfused.bytes,
         least_bytes=least,
         launches=len(launches),
-        eager_ops=report.ops_eager,
+        eager_ops=sum(count for (_, reason), count in report.fallbacks.items() if reason is not Refusal.TOO_SMALL),
         fused_bytes=moved,
         mean_transfer=moved / sum(counts.transfers for counts in launches),
         scalar_accesses=sum(counts.scalar_accesses for counts in launches),

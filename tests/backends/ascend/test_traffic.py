@@ -125,3 +125,11 @@ def test_adamw_over_96_tensors_takes_a_few_launches():
             fused.step()
     torch.testing.assert_close(parameters, twins)
     assert 1 <= len(launches) <= 4
+
+
+def test_a_layer_norms_backward_reads_rows_of_4096_floats_once(traffic):
+    x, gain, shift = (torch.randn(shape, requires_grad=True) for shape in [(640, 4096), 4096, 4096])
+    y = F.layer_norm(x, (4096,), gain, shift)
+    seed = torch.randn_like(y)
+    counts = traffic.measure(lambda: torch.autograd.grad(y, (x, gain, shift), seed, retain_graph=True))
+    assert counts.fused_bytes <= 1.15 * counts.least_bytes

@@ -14,7 +14,8 @@ _FLOATS = TILE.per_lane_group
 
 # Places are compared in cycles for each repeat. More memory makes tiles smaller, and so costs more instructions.
 _GROWTH, _GROWTH_OF_THE_FULLEST = 0.15, 0.4
-_GROWTH_BESIDE_A_REDUCTION = 1.2  # There a row that no longer fits would be read again.
+_GROWTH_BESIDE_A_REDUCTION = 1.2  # There a row that no longer fits would be read again,
+_GROWTH_BESIDE_COLUMN_SUMS = 10.0  # and with these it would take a kernel of its own.
 
 
 class Slot(NamedTuple):
@@ -48,6 +49,8 @@ class Buffers:
         self.areas: dict[Area, Room] = {}
         self._slots: dict[Register, Slot] = {}
         self._growth = _GROWTH_BESIDE_A_REDUCTION if body.reductions else _GROWTH
+        if body.kernel.column_sums:
+            self._growth = _GROWTH_BESIDE_COLUMN_SUMS
         calls = [call for section in (body.prologue, *body.sections) for call in section.code.calls]
         inputs = [access.register for access in body.streamed]
         outputs = [access.register for access in (*body.element_stores, *body.row_stores)]
