@@ -9,7 +9,6 @@ from torch.nn import functional
 
 import npufuse
 from npufuse.engine import flush, planning
-from npufuse.engine.reuse import Reuse
 from npufuse.ir.symbols import Tape, decide
 
 
@@ -31,7 +30,8 @@ def runs(monkeypatch):
         reused = schedule_calls(*args)
         ran.append(bool(calls))
         with monkeypatch.context() as patch:
-            patch.setattr(planning, "_reuse_of", lambda _: Reuse())
+            patch.setattr(planning, "_known", lambda _: planning._Known())
+            patch.setattr(planning, "_schedule_chunk", planning._schedule_chunk.__wrapped__)
             assert plain(reused) == plain(schedule_calls(*args))
         return reused
 

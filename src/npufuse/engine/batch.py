@@ -5,10 +5,9 @@ from typing import Any
 
 from npufuse.engine.calls import Buffer, Call
 from npufuse.engine.memory import Memory
-from npufuse.engine.planning import Places, Wired, build_graph, place
+from npufuse.engine.planning import build_graph
+from npufuse.engine.wiring import Places, Wired
 from npufuse.ir.stage import Graph
-
-__all__ = ["Batch", "Memory", "place"]
 
 
 class Batch:

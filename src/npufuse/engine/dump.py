@@ -9,7 +9,7 @@ from typing import Any
 
 from npufuse.engine.batch import Batch
 from npufuse.engine.plan import Plan, backend_of
-from npufuse.engine.planning import place
+from npufuse.engine.wiring import place
 from npufuse.ir.expr import Array, Scalar
 from npufuse.ir.view import View
 from npufuse.schedule import KernelCall

@@ -10,6 +10,7 @@ from npufuse.engine.unfused import unfused_node
 from npufuse.ir.stage import Node, Stage, Vendor
 from npufuse.ir.view import View
 from npufuse.lower.signature import MAX_SIGNATURES, Signature
+from npufuse.schedule.loops import Form
 
 
 class Outline(NamedTuple):
@@ -41,11 +42,10 @@ class Outline(NamedTuple):
 
 class Facts(NamedTuple):
     outline: Outline
-    structure: object  # One object for all outlines that differ only in their sizes.
+    form: Form  # Its structure is one object for all outlines that differ only in their sizes.
     sizes: list[int]
     constants: list[float]  # The launch scalars that follow from the shapes.
     kernels: int  # How many of PyTorch's kernels the call stands for.
-    has_stages: bool  # If not, the vendor does all of its work in any case.
     additions: float
 
 
@@ -69,7 +69,10 @@ def facts_of(signature: Signature, may_leave: bool) -> Facts:
     stages = [node for node in trace.nodes if isinstance(node, Stage)]
     additions = sum([prod(stage.shape) * costs.additions(stage.body) for stage in stages])
     kernels = len(signature.stores) if signature.is_pointwise else 1
-    return Facts(outline, _token(tuple(structure)), sizes, trace.scalars[count:], kernels, bool(stages), additions)
+    is_elementwise = len(stages) == len(trace.nodes) and not any(stage.reduces for stage in stages)
+    is_pieced = len({stage.store.buffer for stage in stages}) < len(stages)
+    form = Form(_token(tuple(structure)), not stages, is_elementwise, is_pieced)
+    return Facts(outline, form, sizes, trace.scalars[count:], kernels, additions)
 
 
 @lru_cache(maxsize=MAX_SIGNATURES)

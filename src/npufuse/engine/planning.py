@@ -3,57 +3,53 @@
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from npufuse.backends.base import Device
-from npufuse.engine.outline import Outline, facts_of
+from npufuse.engine.outline import facts_of
 from npufuse.engine.reuse import Reuse
+from npufuse.engine.wiring import Wired, wire
 from npufuse.ir.costs import Costs
 from npufuse.ir.stage import Graph
 from npufuse.ir.verify import verify_use
-from npufuse.ir.view import IOTA, View
+from npufuse.ir.view import IOTA
 from npufuse.lower.options import Options
 from npufuse.lower.signature import Signature
 from npufuse.schedule import KernelCall, Schedule, Target, schedule
+from npufuse.schedule.loops import find_chunks, find_uncut
+from npufuse.schedule.memory import MemoryBound
+from npufuse.schedule.steps import Step, finish
 
 MAX_STRUCTURES = 256
 LARGE_RESULT_BYTES = 1 << 20  # From this size on, the allocator tends to hand out pages that are not mapped yet.
-
-Places = dict[int, tuple[int, int]]  # For each buffer that a signature knows, its slot and the offset within that.
-Offsets = tuple[tuple[int, int], ...]  # Each view that is not at its slot's base, and by how many bytes.
+HUGE_RESULT_BYTES = 32 << 20  # The C library maps these afresh every time.
 
 
-class Wired(NamedTuple):
-    signature: Signature
-    slots: tuple[int, ...]  # One for each of the signature's views.
-    offsets: Offsets = ()
-
-    def places(self) -> Places:
-        return _places([view.buffer for view in self.signature.views], self.slots, self.offsets)
+class _Calls(NamedTuple):
+    calls: tuple[Wired, ...]
+    live: tuple[int, ...]
+    fresh: tuple[tuple[int, int], ...]
+    uncut: tuple[int, ...] = ()  # For a chunk, what `find_uncut` saw in the calls around it.
 
 
-def _places(buffers: Sequence[int], slots: Sequence[int], offsets: Offsets) -> Places:
-    places = {buffer: (slot, 0) for buffer, slot in zip(buffers, slots, strict=True)}
-    for index, offset in offsets:
-        places[buffers[index]] = slots[index], offset
-    return places
+class _Known:
+    """What was learnt from one structure of calls."""
 
-
-def place(view: View, places: Places) -> View:
-    buffer, dtype, offset, shape, strides, reach = view
-    if buffer == IOTA:
-        return view
-    slot, start = places[buffer]
-    return View(slot, dtype, offset + start, shape, strides, reach)
+    def __init__(self) -> None:
+        self.reuse = Reuse[Schedule]()
+        self.chunks: list[int] | None = None  # The calls at which it is cut, if it has loops.
+        self.uncut: set[int] = set()
 
 
 @lru_cache(maxsize=MAX_STRUCTURES)
-def _reuse_of(_structure: Hashable) -> Reuse[Schedule]:
-    return Reuse()
+def _known(_structure: Hashable) -> _Known:
+    return _Known()
 
 
 def forget() -> None:
-    _reuse_of.cache_clear()
+    _known.cache_clear()
+    _schedule_chunk.cache_clear()
 
 
 def schedule_calls(
@@ -63,25 +59,100 @@ def schedule_calls(
 
     The table of launch scalars holds the calls' numbers, one call after another, and then the schedule's constants.
     """
+    planned = _schedule(_Calls(tuple(calls), tuple(live), tuple(fresh.items())), device, options)
+    return _completed(planned, planned.constants, device, options)
+
+
+def _schedule(given: _Calls, device: Device, options: Options) -> Schedule:
+    calls, live, fresh = given.calls, given.live, dict(given.fresh)
     kinds: dict[Signature, int] = {}
     wiring = tuple([(kinds.setdefault(call.signature, len(kinds)), call.slots) for call in calls])
     facts = [facts_of(signature, not options.fuses_all) for signature in kinds]
     moved = tuple([(at, index) for at, call in enumerate(calls) for index, _ in call.offsets])
-    reuse = _reuse_of((device, options, tuple([f.structure for f in facts]), wiring, moved, tuple(live), tuple(fresh)))
-    sizes: list[int] = []
-    for each in facts:
-        sizes += each.sizes
-    sizes += [*[offset for call in calls for _, offset in call.offsets], *fresh.values()]
+    known = _known((device, options, tuple([f.form for f in facts]), wiring, moved, live, tuple(fresh), given.uncut))
+    if known.chunks is None:
+        forms, sources = [facts[kind].form for kind, _ in wiring], _sources(calls)
+        known.uncut, known.chunks = find_uncut(forms, sources).union(given.uncut), find_chunks(forms, sources)
+    if known.chunks and (planned := _schedule_chunks(given, known.chunks, known.uncut, device, options)):
+        return planned
 
     def work(sizes: list[Any], runs: Sequence[Any]) -> Schedule:
         rest = iter(sizes)
         outlines = [each.outline.resized(rest, run) for each, run in zip(facts, runs, strict=True)]
         offsets = [tuple([(index, next(rest)) for index, _ in call.offsets]) for call in calls]
         placed = [(outlines[kind], slots, each) for (kind, slots), each in zip(wiring, offsets, strict=True)]
-        return schedule(_graph(placed, live, dict(zip(fresh, rest, strict=True))), _target(device, options))
+        graph = wire(placed, live, dict(zip(fresh, rest, strict=True)))
+        return schedule(graph._replace(uncut=known.uncut), _target(device, options))
 
-    result = reuse(work, sizes, [each.outline.unfused and each.outline.unfused.run for each in facts])
-    return _completed(result, [number for kind, _ in wiring for number in facts[kind].constants], device, options)
+    sizes: list[int] = []
+    for each in facts:
+        sizes += each.sizes
+    sizes += [*[offset for call in calls for _, offset in call.offsets], *fresh.values()]
+    planned = known.reuse(work, sizes, [each.outline.unfused and each.outline.unfused.run for each in facts])
+    return planned._replace(constants=tuple([number for kind, _ in wiring for number in facts[kind].constants]))
+
+
+_schedule_chunk = lru_cache(maxsize=MAX_STRUCTURES)(_schedule)
+
+
+def _sources(calls: Sequence[Wired]) -> list[list[int]]:
+    """For each call, the calls that made its operands or last wrote at their very places."""
+    writers: dict[tuple[int, int], int] = {}
+    makers: dict[int, int] = {}
+    sources = []
+    for position, (signature, slots, offsets) in enumerate(calls):
+        moved, own = dict(offsets), []
+        for index, use in enumerate(signature.uses):
+            place = slots[index], moved.get(index, 0)
+            if (source := writers.get(place, makers.get(place[0], position))) < position:
+                own.append(source)
+            if use.writes:
+                writers[place] = position
+        for slot in slots[len(signature.uses) :]:
+            makers[slot] = position
+        sources.append(own)
+    return sources
+
+
+def _schedule_chunks(
+    given: _Calls, starts: list[int], uncut: set[int], device: Device, options: Options
+) -> Schedule | None:
+    """Schedules each chunk with its slots numbered from 0, so that equal chunks are scheduled once.
+
+    None if the chunks, each within the memory bound, exceed it together.
+    """
+    calls = given.calls
+    whole = Graph([], set(given.live), dict(given.fresh), [call.signature.name for call in calls], {})
+    uses = [(position, slot) for position, call in enumerate(calls) for slot in call.slots]
+    last_uses, unwritten = {slot: position for position, slot in uses}, dict(given.fresh)
+    numbers = [0, *accumulate([call.signature.number_count for call in calls])]
+    steps: list[Step] = []
+    constants: list[float] = []
+    left: list[int] = []
+    for start, stop in pairwise([0, *starts, len(calls)]):
+        slots: dict[int, int] = {}
+        chunk = _Calls(
+            tuple(
+                [
+                    Wired(kind, tuple([slots.setdefault(s, len(slots)) for s in own]), offsets)
+                    for kind, own, offsets in calls[start:stop]
+                ]
+            ),
+            tuple([local for slot, local in slots.items() if slot in whole.live or last_uses[slot] >= stop]),
+            tuple([(local, unwritten.pop(slot)) for slot, local in slots.items() if slot in unwritten]),
+            tuple([position - start for position in range(start, stop) if position in uncut]),
+        )
+        part = _schedule_chunk(chunk, device, options)
+        buffers = dict(enumerate(slots)) | {IOTA: IOTA}
+        buffers |= {local: whole.temporary(nbytes) for local, nbytes in part.fresh.items() if local < 0}
+        first = numbers[-1] + len(constants)
+        scalars = [*range(numbers[start], numbers[stop]), *range(first, first + len(part.constants))]
+        steps += [step.renumbered(buffers, scalars, start) for step in part.steps]
+        left += [start + position for position in part.left]
+        constants += part.constants
+    if not MemoryBound(whole, uses).holds(steps):
+        return None
+    return finish(steps, whole, device.backend.costs)._replace(left=tuple(left), constants=tuple(constants))
 
 
 def schedule_graph(graph: Graph, constants: Sequence[float], device: Device, options: Options) -> Schedule:
@@ -92,24 +163,23 @@ def build_graph(calls: Sequence[Wired], live: Collection[int], fresh: Mapping[in
     """The calls' nodes, and the scalars that follow their numbers in the table of launch scalars."""
     facts = [facts_of(call.signature, False) for call in calls]
     placed = [(each.outline, call.slots, call.offsets) for each, call in zip(facts, calls, strict=True)]
-    return _graph(placed, live, dict(fresh)), [number for each in facts for number in each.constants]
+    return wire(placed, live, dict(fresh)), [number for each in facts for number in each.constants]
 
 
 def eager_seconds(calls: Sequence[Wired], planned: Schedule, costs: Costs, options: Options) -> float:
     """An estimate for PyTorch's own kernels, to set against `Schedule.seconds`."""
-    working_set, left, seconds = _working_set(planned), set(planned.left), 0.0
+    working_set, left = _working_set(planned), set(planned.left)
+    seconds = costs.eager_op * len(left)
     for signature, count in Counter([call.signature for at, call in enumerate(calls) if at not in left]).items():
         facts = facts_of(signature, not options.fuses_all)
-        each = costs.eager_op * facts.kernels
-        if facts.has_stages:
-            each += costs.seconds(
-                signature.traffic, 0 if costs.vendor_is_memory_bound else facts.additions, working_set
-            )
-            each += costs.fresh_byte * sum(
-                [out.nbytes for out in signature.outputs if out.nbytes >= LARGE_RESULT_BYTES]
-            )
-        seconds += count * each
-    return seconds + costs.eager_op * len(left)
+        seconds += count * costs.eager_op * facts.kernels
+        if not facts.form.is_vendor:
+            additions = 0 if costs.vendor_is_memory_bound else facts.additions
+            seconds += count * costs.seconds(signature.traffic, additions, working_set)
+    large = {slot: nbytes for slot, nbytes in planned.fresh.items() if slot >= 0 and nbytes >= LARGE_RESULT_BYTES}
+    # A result that soon dies leaves its pages to the next, unless it is so large that they are unmapped.
+    recycled = [nbytes for slot, nbytes in large.items() if slot not in planned.live and nbytes < HUGE_RESULT_BYTES]
+    return seconds + costs.fresh_byte * (sum(large.values()) - sum(sorted(recycled)[:-2]))
 
 
 def _working_set(planned: Schedule) -> int:
@@ -129,25 +199,3 @@ def _completed(planned: Schedule, constants: Sequence[float], device: Device, op
     seconds = sum([costs.launch if step.kernel else costs.eager_op for step in planned.steps])
     seconds += sum([count * costs.seconds(*load, working_set) for load, count in Counter(planned.loads).items()])
     return planned._replace(constants=tuple(constants), seconds=seconds)
-
-
-def _graph(
-    calls: list[tuple[Outline, tuple[int, ...], Offsets]], live: Collection[int], fresh: dict[int, int]
-) -> Graph:
-    graph = Graph([], set(live), fresh, [outline.name for outline, _, _ in calls], {})
-    first_number, first_constant = 0, sum([outline.number_count for outline, _, _ in calls])
-    for position, (outline, slots, offsets) in enumerate(calls):
-        count, places = outline.number_count, _places(outline.buffers, slots, offsets)
-        for buffer, nbytes in outline.temporaries.items():
-            places[buffer] = graph.temporary(nbytes), 0
-        nodes: list[Any] = []
-        for node in [*outline.nodes, *filter(None, [outline.unfused])]:
-            nodes.append(placed := node.over(tuple([place(v, places) for v in node.loads]), place(node.store, places)))
-            placed.call = position
-            placed.scalars = tuple([s + (first_number if s < count else first_constant - count) for s in node.scalars])
-        if outline.unfused:
-            graph.unfused[position] = nodes.pop()
-        graph.nodes.extend(nodes)
-        first_number += count
-        first_constant += outline.scalar_count - count
-    return graph

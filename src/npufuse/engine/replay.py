@@ -11,7 +11,7 @@ from npufuse.engine.calls import Call
 from npufuse.engine.gemm import multiply
 from npufuse.engine.losses import Losses
 from npufuse.engine.memory import Memory
-from npufuse.engine.planning import Places, place
+from npufuse.engine.wiring import Places, place
 from npufuse.ir.axes import reduced_axes
 from npufuse.ir.expr import Array, Scalar
 from npufuse.ir.stage import Stage

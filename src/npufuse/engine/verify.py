@@ -12,11 +12,13 @@ from typing import NamedTuple
 import torch
 
 from npufuse.closeness import describe, is_close, largest, tolerance
-from npufuse.engine.batch import Batch, Memory, place
+from npufuse.engine.batch import Batch
 from npufuse.engine.calls import Call, Context
+from npufuse.engine.memory import Memory
 from npufuse.engine.plan import Plan
 from npufuse.engine.planning import schedule_graph
 from npufuse.engine.replay import call_op, replay, run_eagerly
+from npufuse.engine.wiring import place
 from npufuse.ir.view import View
 from npufuse.report import Report
 

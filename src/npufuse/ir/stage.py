@@ -1,6 +1,6 @@
 """The steps that a recorded call lowers to. Run in order, each with its result written to memory, they are eager."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -76,6 +76,7 @@ class Graph(NamedTuple):
     unfused: dict[
         int, Vendor
     ]  # For each call that may be left to PyTorch, a node that does the work of all of its own.
+    uncut: Collection[int] = ()  # The calls whose stages must not be cut into pieces.
 
     def temporary(self, nbytes: int) -> int:
         """A new buffer. These count down from -1, clear of the buffers that stand for storages."""

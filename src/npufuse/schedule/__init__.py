@@ -6,7 +6,6 @@ from itertools import pairwise
 from npufuse.ir.stage import Graph
 from npufuse.schedule.assemble import KernelCall
 from npufuse.schedule.dependencies import Crowded
-from npufuse.schedule.inline import find_uncut
 from npufuse.schedule.jobs import join_jobs
 from npufuse.schedule.memory import MemoryBound
 from npufuse.schedule.steps import Schedule, Step, finish
@@ -17,7 +16,8 @@ __all__ = ["KernelCall", "Schedule", "Target", "schedule"]
 
 def schedule(graph: Graph, target: Target) -> Schedule:
     """Steps that leave in the live buffers what the graph's nodes would. Adds its temporaries to `graph.fresh`."""
-    bound, windows = MemoryBound(graph), _Windows(graph, target)
+    uses = [(node.call, view.buffer) for node in graph.nodes for view in (node.store, *node.loads)]
+    bound, windows = MemoryBound(graph, uses), _Windows(graph, uses, target)
     while True:
         parts = windows.fuse()
         steps = [step for part in parts for step in part.steps]
@@ -40,18 +40,13 @@ def schedule(graph: Graph, target: Target) -> Schedule:
 class _Windows:
     """The graph's calls, cut into runs that are fused apart."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, uses: list[tuple[int, int]], target: Target) -> None:
         self.starts = [0]
         self._graph, self._target = graph, target
         self._calls = [node.call for node in graph.nodes]
-        self._uncut = find_uncut(graph.nodes)
         self._fused: dict[tuple[int, int], Fused] = {}
-        self._first_uses: dict[int, int] = {}
-        self._last_uses: dict[int, int] = {}
-        for node in graph.nodes:
-            for view in (node.store, *node.loads):
-                self._first_uses.setdefault(view.buffer, node.call)
-                self._last_uses[view.buffer] = node.call
+        self._first_uses = {buffer: call for call, buffer in reversed(uses)}
+        self._last_uses = {buffer: call for call, buffer in uses}
 
     def cut(self, calls: list[int]) -> None:
         self.starts = sorted({*self.starts, *calls})
@@ -74,4 +69,4 @@ class _Windows:
         buffers = {view.buffer for node in nodes for view in (node.store, *node.loads)}
         live = {buffer for buffer in buffers if buffer in graph.live or self._last_uses[buffer] >= stop}
         unwritten = {buffer for buffer in buffers if buffer in graph.fresh and self._first_uses[buffer] >= start}
-        return fuse(graph._replace(nodes=nodes, live=live), unwritten, self._uncut, self._target)
+        return fuse(graph._replace(nodes=nodes, live=live), unwritten, self._target)

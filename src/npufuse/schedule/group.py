@@ -24,7 +24,6 @@ class Group:
     scalars: int
     column_sums: frozenset[Task] = frozenset()  # The members that sum over the kept axes instead of the reduced ones.
     rank: int = 0  # Above those of its predecessors, which bounds the search for a path between two groups.
-    chunks: dict[Task, int] = field(default_factory=dict)  # For each loop that it has a part of, which chunk.
     successors: set["Group"] = field(default_factory=set)
     predecessors: set["Group"] = field(default_factory=set)
 

@@ -6,7 +6,6 @@ The originals then usually have no reader left.
 """
 
 from collections import defaultdict
-from collections.abc import Collection
 from functools import partial
 from itertools import pairwise
 from math import prod
@@ -21,7 +20,6 @@ from npufuse.ir.view import View, contiguous_strides, covers, index_of, may_over
 from npufuse.schedule.reindex import embed, split_at_strides
 
 MAX_PIECES = 4  # Each piece repeats its readers' code.
-MAX_PIECED_INPUTS = 4  # A chain that meets more buffers in pieces would be cut into ever more.
 MAX_LOOKBACK = 16  # The latest stores to a buffer, among which a load's writers are sought.
 MAX_REWRITES = 64  # For one stage. It also bounds the depth of the recursion.
 MAX_NESTING = 3  # Without it, each step of a loop over slices would copy all the steps before it.
@@ -36,11 +34,10 @@ class _Recipe(NamedTuple):
     nesting: int  # How often it was copied already. A copy that computes some elements twice counts double.
 
 
-def inline(graph: Graph, limits: Limits, costs: Costs, uncut: Collection[Node]) -> list[Node]:
-    """`uncut` comes from `find_uncut`, which may have seen more of the program than `graph` holds."""
+def inline(graph: Graph, limits: Limits, costs: Costs) -> list[Node]:
     inliner = _Inliner(graph, limits, costs)
     for node in graph.nodes:
-        inliner.budget, inliner.may_cut = MAX_REWRITES, node not in uncut
+        inliner.budget, inliner.may_cut = MAX_REWRITES, node.call not in graph.uncut
         inliner.emit(node)
     return inliner.nodes
 
@@ -190,28 +187,3 @@ def _weigh_copy(costs: Costs, additions: float, read: int, written: int, numel: 
     kept, copied = inputs + own * (1 + times), inputs * times
     is_faster = additions * numel * times * costs.addition <= kept * costs.byte
     return 2 if copied <= kept and is_faster else 0
-
-
-def find_uncut(nodes: list[Node]) -> set[Node]:
-    """The stages of chains that meet too many buffers in pieces, as the sum of a loop's sliced gradients does."""
-    pieced: dict[int, frozenset[int]] = {}  # For each buffer, such buffers that reach it with no reduction between.
-    latest: dict[int, View] = {}
-    overloaded = set()
-    for node in nodes:
-        store, met = node.store, frozenset[int]()
-        if isinstance(node, Stage) and not node.reduces:
-            met = met.union(*[pieced[load.buffer] for load in node.loads if load.buffer in pieced])
-        if store.buffer in latest and not same_elements(latest[store.buffer], store):
-            met |= pieced[store.buffer] | {store.buffer}
-        if len(met) > MAX_PIECED_INPUTS:
-            overloaded.add(node)
-            met = frozenset(sorted(met)[: MAX_PIECED_INPUTS + 1])
-        pieced[store.buffer], latest[store.buffer] = met, store
-
-    uncut: set[Node] = set()
-    feeding: set[int] = set()
-    for node in reversed(nodes) if overloaded else ():
-        if isinstance(node, Stage) and not node.reduces and (node in overloaded or node.store.buffer in feeding):
-            uncut.add(node)
-            feeding.update([load.buffer for load in node.loads])
-    return uncut

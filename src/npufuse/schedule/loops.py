@@ -1,73 +1,74 @@
-"""Finds unrolled loops, and cuts them into chunks of whole iterations.
+"""Finds unrolled loops among the calls, and cuts them into chunks of whole iterations.
 
-Merging as much as fits would build a kernel for each phase and each remainder of a loop. With chunks of one fixed
-length, and single iterations for the rest, every length of a loop is served by the same few kernels.
+Fusing as much as fits would build a kernel for each phase and each remainder of a loop, and plan each length afresh.
+With chunks of one fixed length, and single iterations for the rest, a few kernels and schedules serve every length.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
-from npufuse.ir.kernel import Limits
-from npufuse.ir.prims import cost
-from npufuse.ir.stage import Stage
-from npufuse.schedule.dependencies import Task
-
+MAX_PIECED_INPUTS = 4
 MAX_WHOLE_ITERATIONS = 8  # A loop this short is more likely a formula, such as a polynomial, than of varying length.
-MAX_PERIOD = 48  # In stages.
-CHUNK_STAGES = 16  # A longer chunk would save little more traffic.
+MAX_PERIOD = 64  # In calls.
+CHUNK_CALLS = 16  # A longer chunk would save little more traffic.
 
 
-def find_chunks(producers: dict[Task, list[Task]], limits: Limits) -> dict[Task, tuple[Task, int]]:
-    """For each task on the chain of a loop, the loop's first task and the number of the chunk.
+class Form(NamedTuple):
+    """What a call does, whatever its sizes."""
 
-    `producers` has the stages in order, each with those that it could share a kernel with.
+    structure: Hashable
+    is_vendor: bool  # The vendor does all of its work.
+    is_elementwise: bool  # It has only stages, and none reduces.
+    is_pieced: bool  # It writes a result in pieces.
+
+
+def find_uncut(forms: Sequence[Form], sources: Sequence[Sequence[int]]) -> set[int]:
+    """The calls of chains that meet too many results in pieces, as the sum of a loop's sliced gradients does.
+
+    Each piece would cut the rest of the chain once more. `sources` has, for each call, the calls that it reads from.
     """
-    chunks = {}
-    for chain in _chains(producers):
-        bodies: dict[Hashable, int] = {}
-        tokens = [bodies.setdefault(_body(task), len(bodies)) for task in chain]
-        for start, period, stop in _repeats(tokens):
-            # An iteration is taken to begin where the chain pauses longest for other work.
-            gaps = [chain[at].position - chain[at - 1].position for at in range(start + period, start + 2 * period)]
-            start += gaps.index(max(gaps))
-            price = sum([cost(instr.prim) for task in chain[start : start + period] for instr in _body(task)])
-            length = next((n for n in (8, 4, 2) if n * period <= CHUNK_STAGES and 2 * n * price <= limits.max_cost), 1)
-            # The last iteration is always single, so that whatever follows the loop joins one kernel and not two.
-            chunked = ((stop - start) // period - 1) // length * length
-            for at in range(start, start + (stop - start) // period * period):
-                iteration = (at - start) // period
-                chunks[chain[at]] = chain[start], iteration - (iteration % length if iteration < chunked else 0)
-    return chunks
+    met: list[set[int]] = []
+    for call, (form, own) in enumerate(zip(forms, sources, strict=True)):
+        pieced = {each for source in own if form.is_elementwise for each in met[source]}
+        met.append(pieced | {call} if form.is_pieced else pieced)
+        if len(pieced) > MAX_PIECED_INPUTS:
+            met[-1] = set(sorted(pieced)[: MAX_PIECED_INPUTS + 1])
+    uncut = {call for call, pieced in enumerate(met) if len(pieced) > MAX_PIECED_INPUTS}
+    for call in reversed(range(len(forms))) if uncut else ():
+        if call in uncut:
+            uncut.update([source for source in sources[call] if forms[source].is_elementwise])
+    return uncut
 
 
-def _body(task: Task) -> tuple:
-    assert isinstance(task.node, Stage)
-    return task.node.body
+def find_chunks(forms: Sequence[Form], sources: Sequence[Sequence[int]]) -> list[int]:
+    """The calls at which a new chunk starts."""
+    starts: list[int] = []
+    stored = {source for form, own in zip(forms, sources, strict=True) if form.is_vendor for source in own}
+    for start, period, stop in _repeats([form.structure for form in forms]):
+        # For each place in one iteration, the results that a cut there would separate from their readers.
+        crossing = {
+            cut: {source for at in range(cut, cut + period) for source in sources[at] if start <= source < cut}
+            for cut in range(start + period, start + 2 * period)
+        }
+        if not all(crossing.values()):
+            continue  # The iterations are independent, so their kernels repeat as they are, and can share a launch.
+        # What the vendor reads is stored in any case.
+        first = min(crossing, key=lambda cut: len(crossing[cut] - stored)) - period
+        length = next((count for count in (8, 4, 2) if count * period <= CHUNK_CALLS), 1)
+        # The last iteration is always single, so that whatever follows the loop joins one kernel and not two.
+        last = (stop - first) // period - 1
+        iterations = [*range(length, last, length), *range(last // length * length, last + 1)]
+        starts += [first + iteration * period for iteration in iterations if iteration]
+    return sorted(set(starts))
 
 
-def _chains(producers: dict[Task, list[Task]]) -> Iterator[list[Task]]:
-    """Disjoint paths from producer to consumer, the longest first."""
-    depths: dict[Task, int] = {}
-    previous: dict[Task, Task | None] = {}
-    for task, sources in producers.items():
-        previous[task] = source = max(sources, key=depths.__getitem__) if sources else None
-        depths[task] = depths[source] + 1 if source else 1
-    ends = [task for task, depth in depths.items() if depth > MAX_WHOLE_ITERATIONS]
-    for end in sorted(ends, key=depths.__getitem__, reverse=True):
-        chain, link = [], end or None
-        while link and link in previous:
-            chain.append(link)
-            link = previous.pop(link)
-        if len(chain) > MAX_WHOLE_ITERATIONS:
-            yield chain[::-1]
-
-
-def _repeats(tokens: list[int]) -> Iterator[tuple[int, int, int]]:
+def _repeats(kinds: Sequence[Hashable]) -> Iterator[tuple[int, int, int]]:
     """The start, period and stop of each run that repeats more than `MAX_WHOLE_ITERATIONS` times."""
     start = 0
-    while longest := min((len(tokens) - start) // (MAX_WHOLE_ITERATIONS + 1), MAX_PERIOD):
+    while longest := min((len(kinds) - start) // (MAX_WHOLE_ITERATIONS + 1), MAX_PERIOD):
         for period in range(1, longest + 1):
             stop = start + period
-            while stop < len(tokens) and tokens[stop] == tokens[stop - period]:
+            while stop < len(kinds) and kinds[stop] == kinds[stop - period]:
                 stop += 1
             if (stop - start) // period > MAX_WHOLE_ITERATIONS:
                 yield start, period, stop

@@ -36,9 +36,9 @@ class _Timeline(NamedTuple):
 class MemoryBound:
     """Eager's moments are the calls, and a plan's are its steps. Eager is taken to free each buffer at its last use."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, uses: Iterable[tuple[int, int]]) -> None:
+        """`uses` pairs each call, in order, with each buffer that it touches."""
         self._graph = graph
-        uses = [(node.call, view.buffer) for node in graph.nodes for view in (node.store, *node.loads)]
         self._eager = self._timeline(uses, len(graph.names))
 
     def holds(self, steps: Sequence[Step]) -> bool:

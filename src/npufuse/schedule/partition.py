@@ -13,7 +13,6 @@ from npufuse.ir.view import IOTA, View, ViewNumbers, same_elements
 from npufuse.schedule.column_sums import MIN_ELEMENTS, absorb_column_sums, split_column_sums
 from npufuse.schedule.dependencies import Task
 from npufuse.schedule.group import Group, absorb
-from npufuse.schedule.loops import find_chunks
 
 MAX_SEARCH = 256  # Groups visited in a search for a cycle before one is assumed. This keeps planning linear.
 MAX_SIBLINGS = 3  # Earlier users of a buffer with which a stage tries to share a kernel.
@@ -28,13 +27,9 @@ _Absorb = Callable[[Group, View, Group, View, Limits], bool]
 def partition(tasks: list[Task], limits: Limits) -> list[Group]:
     groups = _Groups(tasks, limits)
     stages = [task for task in tasks if isinstance(task.node, Stage)]
-    links = {task: _producers(task) for task in stages}
-    producers = {task: [source for source, _ in links[task]] for task in stages}
-    for task, (loop, chunk) in find_chunks(producers, limits).items():
-        groups.of[task].chunks[loop] = chunk
     # Producers and consumers go first. Such a merge saves a store and a load, where one of siblings saves only a load.
     for task in stages:
-        for source, slot in links[task]:
+        for source, slot in _producers(task):
             groups.merge(source, -1, task, slot)
 
     siblings = _siblings(stages, groups)
@@ -97,8 +92,6 @@ class _Groups:
         first, second = self.of[earlier], self.of[later]
         if first is second:
             return True
-        if any(first.chunks.get(loop, chunk) != chunk for loop, chunk in second.chunks.items()):
-            return False
         ranks = _reranking(first, second)
         if ranks is None:
             return False
@@ -106,7 +99,6 @@ class _Groups:
             return False
         for group, rank in ranks:
             group.rank = rank
-        first.chunks |= second.chunks
         for task in second.members:
             self.of[task] = first
         for successor in second.successors:

@@ -1,6 +1,6 @@
 """The scheduler's result: launches in their order, with the memory that each needs and frees. It is plain data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -39,6 +39,22 @@ class Step(NamedTuple):
         return sorted(
             {call for work in self.parts for call in ([work.call] if isinstance(work, Vendor) else work.calls)}
         )
+
+    def renumbered(self, buffers: Mapping[int, int], scalars: Sequence[int], first_call: int) -> "Step":
+        """The same as part of a larger schedule, in which buffers, scalars and calls have other numbers."""
+
+        def moved(views: Iterable[View]) -> tuple[View, ...]:
+            return tuple([View(buffers[view.buffer], *view[1:]) for view in views])
+
+        parts: list[Work] = []
+        for work in self.parts:
+            views, own = moved(views_of(work)), tuple([scalars[slot] for slot in work.scalars])
+            if isinstance(work, Vendor):
+                parts.append(Vendor(views[1:], views[0], own, first_call + work.call, work.run))
+            else:
+                parts.append(KernelCall(work.kernel, views, own, tuple([first_call + call for call in work.calls])))
+        places = tuple([(buffers[buffer], offset) for buffer, offset in self.places])
+        return Step(tuple(parts), self.kernel, self.geometries, places, tuple([scalars[at] for at in self.scalars]))
 
 
 class Schedule(NamedTuple):

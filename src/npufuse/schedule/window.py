@@ -35,10 +35,10 @@ class Fused(NamedTuple):
     prerequisites: list[set[int]]  # For each step, the positions of those that it must follow.
 
 
-def fuse(graph: Graph, unwritten: Collection[int], uncut: Collection[Node], target: Target) -> Fused:
+def fuse(graph: Graph, unwritten: Collection[int], target: Target) -> Fused:
     """`unwritten` has the fresh buffers that no earlier window has used."""
     while True:
-        nodes = inline(graph, target.limits, target.costs, uncut)
+        nodes = inline(graph, target.limits, target.costs)
         fused = _fuse(nodes, graph, unwritten, target)
         if nodes != graph.nodes and _traffic(fused) > _eager_traffic(graph.nodes):
             plain = _fuse(graph.nodes, graph, unwritten, target)
