@@ -187,7 +187,7 @@ def _working_set(planned: Schedule) -> int:
 
 
 def _target(device: Device, options: Options) -> Target:
-    cube = device.cube.limits if device.cube and options.cube else None
+    cube = device.cube.limits if options.cube and device.cube else None
     return Target(device.backend.limits, device.backend.costs, cube)
 
 
