@@ -63,21 +63,21 @@ def call_site(frame: FrameType | None) -> Hashable:
 class Visit:
     """One call of a part. It keeps the state that the block returns to."""
 
-    __slots__ = ("block", "outer", "part", "start", "was_on")
+    __slots__ = ("block", "inner_seconds", "outer", "part", "start", "was_on")
 
     def __init__(self, block: Block, part: Part | None, is_on: bool) -> None:
         self.block, self.part, self.outer, self.was_on = block, part, block.part, block.is_on
         self._switch(None if part is None or (part.is_idle and not part.hides_sizes) else part, is_on)
-        self.start = perf_counter()
+        self.start, self.inner_seconds = perf_counter(), block.inner_seconds
 
     def end(self) -> None:
         block, part = self.block, self.part
         if part and not block.is_on:
-            # The time of a part with busy children is in the report under theirs.
-            name, seconds = (
-                (f"{part.name}, outside its parts", 0.0) if block.part else (part.name, perf_counter() - self.start)
-            )
-            block.report.charge((name, Aside.SMALL_OPS, None), seconds)
+            if block.part:  # Its children report their own time.
+                block.report_aside(f"{part.name}, outside its parts", Aside.SMALL_OPS, 0.0, 0.0)
+            else:
+                inner_seconds = block.inner_seconds - self.inner_seconds
+                block.report_aside(part.name, Aside.SMALL_OPS, perf_counter() - self.start, inner_seconds)
         self._switch(self.outer, self.was_on)
 
     def _switch(self, part: Part | None, is_on: bool) -> None:

@@ -86,6 +86,7 @@ def leave(block: Block) -> None:
             _finish_report(block)
             if position:
                 blocks[position - 1].report.include(block.report)
+                blocks[position - 1].inner_seconds += block.report.seconds
 
 
 def _finish_report(block: Block) -> None:
@@ -95,11 +96,11 @@ def _finish_report(block: Block) -> None:
         seconds = parts.GUARDS + block.ops * parts.SEEN_OP + block.captured * parts.CAPTURED_CALL
         report.capture_seconds += seconds * _slowness()
         if root and not block.is_on:
-            report.charge(("the block, outside its parts", Aside.SMALL_OPS, None), 0.0)
+            block.report_aside("the block, outside its parts", Aside.SMALL_OPS, 0.0, 0.0)
     elif root:
-        report.charge((root.name, Aside.SMALL_OPS, None), report.seconds)
+        block.report_aside(root.name, Aside.SMALL_OPS, report.seconds, block.inner_seconds)
     else:
-        report.charge(("npufuse.eager()", Aside.REQUESTED, None), report.seconds)
+        block.report_aside("npufuse.eager()", Aside.REQUESTED, report.seconds, block.inner_seconds)
 
 
 @cache

@@ -8,6 +8,7 @@ from npufuse.backends.base import Device
 from npufuse.capture.parts import Part
 from npufuse.engine.calls import Context
 from npufuse.lower.options import Options
+from npufuse.refusal import Aside
 from npufuse.report import Cost, Report
 
 
@@ -35,6 +36,7 @@ class Block:
         self.has_guards = self.has_hooks = False
         self.ops = self.captured = 0  # The ops that the mode has seen, and those of them that it has put off.
         self._ops_charged = 0
+        self.inner_seconds = 0.0  # Of the blocks and compiled graphs within it, which report their own time.
 
     def context(self, device: Device) -> Context:
         stream = device.current_stream()
@@ -42,6 +44,11 @@ class Block:
         if key not in self.contexts:
             self.contexts[key] = Context(self.options, self.report, device, stream)
         return self.contexts[key]
+
+    def report_aside(self, name: str, reason: Aside, seconds: float, inner_seconds: float) -> None:
+        """Notes a stretch that ran with no mode on, unless most of it was fused after all by what was within it."""
+        if reason is Aside.REQUESTED or 2 * inner_seconds <= seconds:
+            self.report.charge((name, reason, None), seconds - inner_seconds)
 
     def enter_part(self, part: Part | None) -> None:
         """Charges the ops since the last change to the part that was running."""

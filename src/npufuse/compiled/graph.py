@@ -82,7 +82,9 @@ class CompiledGraph:
                     outputs = self._run(inputs, report)
             else:
                 outputs = self._run(inputs, report)
-        if not block:
+        if block:
+            block.inner_seconds += perf_counter() - start
+        else:
             report.seconds += perf_counter() - start
         return outputs
 
