@@ -12,10 +12,14 @@ def makes(pattern):
     return lambda maker: _MAKERS.setdefault(pattern, maker)
 
 
+def maker_for(name):
+    return next((maker for pattern, maker in _MAKERS.items() if re.fullmatch(pattern, name)), None)
+
+
 def arguments(name, op, scene, rng, seed):
     """By their names in the schema. Seeds 0 and 1 give calls that are fused."""
-    found = [maker for pattern, maker in _MAKERS.items() if re.fullmatch(pattern, name)]
-    return found[0](Maker(name, op, scene, rng, seed)) if found else {}
+    maker = maker_for(name)
+    return maker(Maker(name, op, scene, rng, seed)) if maker else {}
 
 
 class Maker:

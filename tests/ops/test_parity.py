@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ops import calls
+from ops import calls, fitting
 from ops.calls import Scene, attempt, batch_of, fused_forms, plain_numbers
 from ops.oracle import assert_as_eager, fused, is_close, same, same_bits
 
@@ -109,20 +109,32 @@ def test_pointwise_ops_on_extreme_values(backend, dtype):
     assert not failures, "\n".join(failures)
 
 
+def check_whole_tensor_ops(backend, forms, scene):
+    batch = batch_of(forms, scene, seeds=[0])
+    with fused(backend) as report:
+        results = run(batch)
+    assert report.launches
+    for call, result in zip(batch, results, strict=True):
+        assert_as_eager(result, call(), partial(calls.in_float64, call))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64], ids=str)
+def test_ops_with_fitted_arguments(backend, dtype):
+    """These share no kernels, so they are compiled in two dtypes here, and in float32 as models use them."""
+    forms = [form for form in fused_forms(backend, dtype) if fitting.maker_for(name_of(form.op))]
+    check_whole_tensor_ops(backend, forms, Scene((3, 5, 37), [dtype], numbers=plain_numbers(dtype)))
+
+
 @each_target
 def test_reductions_norms_copies_and_products(backend, dtype):
     # The batch-norm ops that have no kernel on the CPU are held to their formulas in test_batch_norm.py.
     forms = [form for form in fused_forms(backend, dtype) if not form.declaration.is_pointwise]
+    forms = [form for form in forms if not fitting.maker_for(name_of(form.op))]
 
     @settings(max_examples=3)
     @given(st.tuples(st.integers(3, 5), st.integers(3, 6), st.integers(3, 70)), calls.seeds)
     def check(shape, seed):
-        batch = batch_of(forms, Scene(shape, [dtype], numbers=plain_numbers(dtype), seed=seed), seeds=[0])
-        with fused(backend) as report:
-            results = run(batch)
-        assert report.launches
-        for call, result in zip(batch, results, strict=True):
-            assert_as_eager(result, call(), partial(calls.in_float64, call))
+        check_whole_tensor_ops(backend, forms, Scene(shape, [dtype], numbers=plain_numbers(dtype), seed=seed))
 
     check()
 
