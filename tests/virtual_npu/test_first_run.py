@@ -174,7 +174,9 @@ def test_a_program_need_not_wait_for_its_kernels(vendor):
 def test_the_cube_needs_cann_9_1(vendor, caplog):
     x = torch.randint(-4, 5, (32, 32)).half()
     there = x.npu()
-    with npufuse.fusion(min_numel=0, cube=True) as report:
-        result = torch.mm(there, there).abs()
+    for cube in (False, True):
+        assert "cube" not in caplog.text
+        with npufuse.fusion(min_numel=0, cube=cube) as report:
+            result = torch.mm(there, there).abs()
     assert torch.equal(result.cpu(), (x @ x).abs()) and report.gemms == 1
     assert caplog.text.count("ignores cube=True: it needs CANN 9.1, and this is 8.5.0") == 1

@@ -37,16 +37,21 @@ def assert_trained_alike(losses, expected):
     assert expected[-1] < 0.95 * expected[0]
 
 
-@pytest.mark.parametrize("left_to_torch_npu", [(), ("native_batch_norm",), ("native_batch_norm_backward",)], ids=str)
+@pytest.mark.parametrize(
+    "left_to_torch_npu", [(), ("native_batch_norm",), ("native_batch_norm_backward",), None], ids=str
+)
 def test_a_batch_norm_network(left_to_torch_npu):
+    """With None, the default options choose."""
+    options = {} if left_to_torch_npu is None else {"min_numel": 0, "disable_ops": left_to_torch_npu}
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 2, 3))
     there, batch = copy.deepcopy(model).npu(), (10 * torch.randn(4, 3, 8, 8), torch.randn(4, 2, 4, 4))
     expected = train(model, batch, torch.optim.SGD(model.parameters(), 0.1))
-    with npufuse.fusion(min_numel=0, disable_ops=left_to_torch_npu) as report:
+    with npufuse.fusion(**options) as report:
         losses = train(there, batch, torch.optim.SGD(there.parameters(), 0.1))
     assert_trained_alike(losses, expected)
     assert_close(there.state_dict(), model.state_dict(), check_device=False)
-    assert {op.split(".")[1] for op, _ in report.fallbacks if "batch_norm" in op} == set(left_to_torch_npu)
+    left = {op.split(".")[1] for op, _ in report.fallbacks if "batch_norm" in op}
+    assert report.launches and (not options or left == set(left_to_torch_npu))
 
 
 @pytest.mark.parametrize("blocks", ["one", "one for each step", "after a first step", "with default options"])

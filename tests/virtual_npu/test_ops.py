@@ -78,6 +78,16 @@ def test_matmul_stays_pending_between_kernels(vendor):
     assert (report.launches, report.gemms, sum(report.flushes.values())) == (2, 1, 1)
 
 
+def test_a_product_of_views_leaves_their_storages_descriptions_alone():
+    """torch_npu keeps a shape and a format beside each storage, and `npu_combine_tensors` goes by them."""
+    x = torch.randn(2, 3, 8, 16).npu()
+    with npufuse.fusion(min_numel=0) as report:
+        result = (x * 2)[0, 1] @ x[1, 2, :4].t()
+    assert report.gemms == 1
+    descriptions = [(torch_npu.get_storage_size(y), int(torch_npu.get_npu_format(y))) for y in (x, result)]
+    assert descriptions == [(x.numel(), 0), (result.numel(), 2)]
+
+
 @pytest.mark.parametrize(
     "function",
     [lambda x, w, b: F.linear(x, w, b).relu(), lambda x, w, b: (x.mT @ x) * 2],

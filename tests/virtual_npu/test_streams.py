@@ -23,7 +23,7 @@ def test_a_flush_stays_behind_a_slow_copy(cann, host):
     for milliseconds in (0, 200):  # The first round builds the kernel, which would outlast the copy.
         source = (host + milliseconds).pin_memory()
         cann.set(copy_milliseconds=milliseconds)
-        with npufuse.fusion() as report:
+        with npufuse.fusion(min_numel=0) as report:
             result = affine(source.to("npu", non_blocking=True))
         assert torch.equal(result.cpu(), affine(source)) and report.launches == 1
 
@@ -45,7 +45,7 @@ POINTS = {
 @pytest.mark.parametrize("point", POINTS)
 def test_pending_calls_are_launched_first(host, point):
     x = host.npu()
-    with npufuse.fusion() as report:
+    with npufuse.fusion(min_numel=0) as report:
         result = affine(x)
         assert report.launches == 0
         POINTS[point]()
@@ -57,7 +57,7 @@ def test_pending_calls_are_launched_first(host, point):
 def test_work_passes_from_stream_to_stream(host, kind):
     x, first, second = host.npu(), kind(), kind()
     select = torch.npu.stream if kind is torch.npu.Stream else lambda stream: stream
-    with npufuse.fusion() as report:
+    with npufuse.fusion(min_numel=0) as report:
         with select(first):
             middle = affine(x)
         second.wait_stream(first)
@@ -69,7 +69,7 @@ def test_work_passes_from_stream_to_stream(host, kind):
 def test_streams_that_nobody_orders_stay_independent(cann, host):
     x, side = host.npu(), torch.npu.Stream()
     waits = cann.calls("aclrtStreamWaitEvent")
-    with npufuse.fusion() as report:
+    with npufuse.fusion(min_numel=0) as report:
         here = affine(x)
         with torch.npu.stream(side):
             there = affine(x)
@@ -80,7 +80,7 @@ def test_streams_that_nobody_orders_stay_independent(cann, host):
 
 def test_an_external_stream_takes_launches(host, external_stream):
     x = host.npu()
-    with torch.npu.stream(external_stream), npufuse.fusion() as report:
+    with torch.npu.stream(external_stream), npufuse.fusion(min_numel=0) as report:
         result = affine(x)
     torch.npu.synchronize()
     assert torch.equal(result.cpu(), affine(host)) and report.launches == 1
@@ -88,7 +88,7 @@ def test_an_external_stream_takes_launches(host, external_stream):
 
 def test_work_passes_from_device_to_device(host):
     x = host.npu()
-    with npufuse.fusion() as report:
+    with npufuse.fusion(min_numel=0) as report:
         result = affine(affine(x).to("npu:1"))
     assert torch.equal(result.cpu(), affine(affine(host))) and report.launches == 2
 
@@ -103,7 +103,7 @@ def test_backward_crosses_streams_on_its_own_thread(host, flush_late):
         if flush_late:  # The launch then comes after the event for `shared`, with the side stream still current.
             npufuse.flush()
 
-    with npufuse.fusion() as report:
+    with npufuse.fusion(min_numel=0) as report:
         shared, other = x * 2, host.npu().requires_grad_()
         shared.register_hook(lambda grad: seen.append(grad.cpu()))
         side.wait_stream(torch.npu.current_stream())

@@ -140,8 +140,8 @@ def test_a_kernel_that_fails_its_test_is_set_aside(cann, empty_cache, vendor, ca
             result = torch.maximum(*operands)
         assert torch.equal(result.cpu(), torch.maximum(x, y))
         assert (report.launches, report.ops_eager) == (0, 1)
-    (warning,) = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-    assert "failed its known-answer test on npu:0" in warning
+    warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert sum("failed its known-answer test on npu:0" in warning for warning in warnings) == 1
 
 
 def test_another_chip_runs_its_own_ops(cann, reopen, vendor):

@@ -24,7 +24,7 @@ from npufuse.backends.ascend.device.torch_npu_private import (
 from npufuse.backends.base import Backend, Cube
 from npufuse.ir.view import Shape
 from npufuse.refusal import Refusal
-from npufuse.torch_private import in_backward
+from npufuse.torch_private import in_backward, kernel_of
 
 logger = logging.getLogger("npufuse")
 
@@ -39,7 +39,7 @@ FLUSH_POINTS: list[tuple[object, str]] = [
 ]
 
 _STRIDED_FORMATS = frozenset({0, 1, 2, 30})  # NCHW, NHWC, ND and NCDHW.
-_format_of = torch.ops.npu.get_npu_format.default
+_format_of = kernel_of(torch.ops.npu.get_npu_format.default)
 
 
 class Npu:
@@ -67,7 +67,7 @@ class Npu:
         return None
 
     def refuse(self, tensors: Sequence[torch.Tensor]) -> Refusal | None:
-        if in_backward() and self.is_capturing() and self._graph_has_branches():
+        if len(self._known_streams) > 1 and in_backward() and self.is_capturing() and self._graph_has_branches():
             return Refusal.GRAPH_CAPTURE
         for tensor in tensors:
             if not tensor.is_cpu and _format_of(tensor) not in _STRIDED_FORMATS:
