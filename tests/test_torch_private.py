@@ -229,3 +229,55 @@ def test_the_frame_of_a_no_grad_wrapper_shows_its_call():
         return private.decorated_call_in(inspect.currentframe().f_back)
 
     assert torch.no_grad()(function)(1, second=2) == (function, (1, 2))
+
+
+def test_a_reinterpreted_tensor_counts_its_offset_from_the_first_element():
+    whole = torch.arange(12.0)
+    view = private.reinterpret(whole[2:], (2, 2), (4, 1), 1)
+    assert view.tolist() == [[3, 4], [7, 8]] and private.pointer_of(view) == whole[3].data_ptr()
+    assert private.shares_storage(view, whole) and not private.shares_storage(view, whole.clone())
+
+
+def test_below_autograd():
+    x = torch.ones(2, 2, requires_grad=True)
+    conjugate = torch.tensor([1j]).conj()
+    with torch.autocast("cpu", torch.bfloat16), private.below_autograd():
+        product = x.add_(1) @ x
+        assert (conjugate * 1).item() == -1j
+    assert (product.dtype, product.requires_grad, x._version) == (torch.float32, False, 0)
+
+
+def test_layout_check():
+    fits, zeros = private.layout_check([torch.ones(2, 2)]), torch._efficientzerotensor((2, 2))
+    assert fits(torch.zeros(3, 2)[1:]) and private.is_zero_tensor(zeros)
+    others = [torch.ones(2, 2).t(), torch.ones(3, 2), torch.ones(2, 2).int(), torch.ones(2, 2)._neg_view(), zeros]
+    assert not any(map(fits, others))
+
+
+def test_tracing_to_aten():
+    graphs = []
+
+    def compiler(graph, _):
+        graphs.append([str(node.target) for node in graph.graph.nodes if node.op == "call_function"])
+        return lambda inputs: graph(*inputs)
+
+    def partitioner(joint, *args, **kwargs):
+        private.forbid_recomputation(joint.graph.find_nodes(op="call_function", target=aten.sin.default)[0])
+        return private.partition(joint, *args, **kwargs)
+
+    def backend(module, inputs):
+        with private.traced_whole([aten.hardshrink.default]):
+            return private.trace_to_aten(module, inputs, compiler, partitioner)
+
+    def function(x, count):
+        count.add_(1)
+        torch.rand(1)
+        return torch.hardshrink(x.sin().square() * torch.randint_like(x, 9) * torch.randint_like(x, 9))
+
+    torch.compile(function, backend=backend)(torch.ones(3, requires_grad=True), torch.ones(3)).sum().backward()
+    torch.compiler.reset()
+    forward, backward = graphs
+    assert forward[-1] == "aten.copy_.default" and {"aten.rand.default", "aten.hardshrink.default"} <= set(forward)
+    assert forward.count("aten.randint_like.default") == 2
+    assert backward.count("aten.sin.default") == 0
+    assert aten.hardshrink.default.py_kernels

@@ -478,7 +478,7 @@ def trace_to_aten(module: Any, inputs: list[Any], compiler: Callable[..., Any], 
         return run
 
     trace = aot_autograd(fw_compiler=boxed, partition_fn=partitioner, keep_inference_input_mutations=True)
-    with config.patch(fallback_random=True):  # type: ignore[attr-defined]  # Or a draw that nothing uses is dropped.
+    with config.patch(fallback_random=True):  # Or a draw that nothing uses is dropped.
         return trace(module, inputs)
 
 
@@ -502,7 +502,7 @@ def partition(joint: Any, *args: Any, **kwargs: Any) -> Any:
     list of the random ops, which must not be merged, is incomplete."""
     from torch._functorch import config, partitioners
 
-    with config.patch(cse=False, recompute_views=True):  # type: ignore[attr-defined]
+    with config.patch(cse=False, recompute_views=True):
         return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 

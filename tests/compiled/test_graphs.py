@@ -5,12 +5,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from compiled.harness import assert_as_eager, compiled, ops_left, random
+from compiled.harness import assert_as_eager, compiled, ops_left, outcome, random
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import npufuse
-from npufuse.compiled import recording, workspace
+from npufuse.compiled import draws, new_sizes, recording, workspace
+from npufuse.engine import planning
 
 
 def mlp(x, weight, bias):
@@ -21,7 +22,7 @@ def mlp(x, weight, bias):
 @pytest.mark.parametrize("grad", [False, True])
 def test_training_and_inference(backend, grad):
     report = assert_as_eager(mlp, random((6, 8), (16, 8), (16,), grad=grad), backend=backend)
-    assert report.gemms == (6 if grad else 2) and not report.fallbacks
+    assert report.gemms == (6 if grad else 2) and {reason for _, reason in report.fallbacks} <= {npufuse.Refusal.ALONE}
 
 
 def test_inference_mode():
@@ -134,7 +135,9 @@ def test_dropout_has_eagers_stream_and_rounding(dtype, p):
     def function(x, small):
         return F.dropout(x.t() * 2, p) + 1, F.dropout(small * 2, 0.3, inplace=True), F.dropout1d(small, 0.4)
 
-    assert_as_eager(function, random((128, 96), (5, 7), dtype=dtype, grad=True), exact=True)
+    report = assert_as_eager(function, random((128, 96), (5, 7), dtype=dtype, grad=True), exact=True)
+    left = [count for (op, _), count in report.fallbacks.items() if "bernoulli" in op]
+    assert sum(left) == (2 if draws.are_native() or p == 1 else 3)
 
 
 def test_dropout_under_checkpointing():
@@ -187,7 +190,7 @@ def test_batch_norm_updates_its_buffers(tracks):
 def test_upsampling_is_not_taken_apart(mode):
     inputs = random((2, 3, 5, 5), dtype=torch.bfloat16, grad=True)
     report = assert_as_eager(lambda x: F.interpolate(x * 2 + 1, scale_factor=2, mode=mode), inputs, exact=True)
-    assert all("upsample" in op for op in ops_left(report))
+    assert not any("index" in op for op in ops_left(report))
 
 
 @pytest.mark.parametrize(
@@ -214,14 +217,34 @@ def test_a_bad_index_raises_as_in_eager(function):
 
 def test_a_new_size_neither_compiles_nor_schedules(monkeypatch):
     run, weight, bias = compiled(mlp, dynamic=True), *random((16, 8), (16,), grad=True)()
-    for length in (11, 12, 37, 12, 50):
+    for length in (11, 12, 37, 12, 50, 29):
         x = torch.randn(3, length, 8)
         actual, expected = run(x, weight, bias), mlp(x, weight, bias)
         gradients = [torch.autograd.grad(y.square().mean(), (weight, bias)) for y in (actual, expected)]
         torch.testing.assert_close((actual, gradients[0]), (expected, gradients[1]), rtol=1e-4, atol=1e-4)
         report = npufuse.compiled_report(reset=True)
         assert report.launches and (length == 11 or not report.compiles)
+        if length == 12:  # The scheduler's second run is the one that it keeps for later sizes.
+            monkeypatch.setattr(planning, "schedule", None)
         monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+
+
+def test_a_size_is_recorded_when_it_comes_again_or_is_large(monkeypatch):
+    def function(x, total):
+        total[1] += x.sum()
+        return F.dropout(x * 2 + 1, 0.1).t().cumprod(0).tanh().reshape(-1)
+
+    monkeypatch.setattr(new_sizes, "NEGLIGIBLE_SECONDS", 0)  # As for a graph of hundreds of ops.
+    monkeypatch.setattr(new_sizes, "SIGNATURE", 0)
+    monkeypatch.setattr(new_sizes, "PLAN", 0)
+    run, fused = compiled(function, dynamic=True), []
+    for rows in (5, 6, 7, 6, 6, 8, 2000):
+        inputs = random((rows, 4), (3,))
+        torch.testing.assert_close(outcome(run, inputs, rows), outcome(function, inputs, rows), rtol=1e-4, atol=1e-4)
+        report = npufuse.compiled_report(reset=True)
+        fused.append(bool(report.launches))
+        assert fused[-1] or report.fallbacks == {("a compiled graph", npufuse.Refusal.NEW_SIZES): 1}
+    assert fused == [True, False, False, True, True, False, True]
 
 
 def test_a_repeated_call_lowers_nothing_and_has_the_first_calls_bits(monkeypatch):

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import partial
 from operator import itemgetter
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -14,15 +15,16 @@ from npufuse.backends.base import Device
 from npufuse.backends.devices import device_for
 from npufuse.capture.block import Block, open_blocks
 from npufuse.capture.queue import queue
+from npufuse.compiled.new_sizes import NewSizes, run_unfused
 from npufuse.compiled.program import Program
 from npufuse.compiled.recording import Recording
 from npufuse.compiled.rewrite import is_write_back, reads_storage_layout, rewrite
-from npufuse.compiled.routes import tasks_of
+from npufuse.compiled.routes import Kind, tasks_of
 from npufuse.ir.view import extent
 from npufuse.lower.options import Options
 from npufuse.refusal import Flush, Refusal, Refused
 from npufuse.report import Report
-from npufuse.torch_private import functions_unseen, in_backward, layout_check, lifted_modes, mode_count, storage_of
+from npufuse.torch_private import functions_unseen, in_backward, layout_check, lifted_modes, mode_count, pointer_of
 
 MAX_SIZES = 256  # For each graph, how many sets of sizes keep their programs.
 MAX_LAYOUTS = 4  # For each set of sizes.
@@ -51,7 +53,8 @@ class Caller:
 
 class _Entry(NamedTuple):
     fits: Callable[..., bool]
-    program: Program
+    spans: list[int]  # The bytes from each input tensor's first element to its last.
+    program: Program | None
 
 
 class CompiledGraph:
@@ -60,6 +63,8 @@ class CompiledGraph:
         self._tasks = tasks_of(rewrite(module.graph), options.source_lines or options.verify)
         self._entries: OrderedDict[Hashable, list[_Entry]] = OrderedDict()
         self._refusal: Refusal | None = None
+        self._new_sizes = NewSizes()
+        self._op_count = sum([bool(task.route and task.route.kind is Kind.OP) for task in self._tasks])
 
         inputs = {node: node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")}
         tensors = {node: example for node, example in inputs.items() if isinstance(example, torch.Tensor)}
@@ -67,7 +72,7 @@ class CompiledGraph:
         self._tensors_of = _picker(self._tensor_positions)
         self._others_of = _picker([at for at, node in enumerate(inputs) if node not in tensors])
         mutated = {node.args[0] for node in module.graph.nodes if is_write_back(node)}
-        self._mutated = [at for at, node in enumerate(tensors) if node in mutated]
+        self._is_mutated, self._mutates = [node in mutated for node in tensors], bool(mutated)
         self._needs_offsets = reads_storage_layout(module.graph)
         self._accelerators = _accelerators(module, options)
 
@@ -90,21 +95,27 @@ class CompiledGraph:
 
     def _run(self, inputs: list[Any], report: Report) -> Any:
         tensors = self._tensors_of(inputs)
-        if self._mutated and _overlap(tensors, self._mutated):  # As traced, it reads all before it writes any.
-            report.ops_eager += 1
-            report.charge(("a compiled graph", Refusal.OVERLAP, None), 0.0)
-            return self._module.forward(*inputs)
         key = self._key(inputs, tensors)
-        program = self._find(key, tensors)
-        if program is None and len(set(map(id, tensors))) < len(tensors):  # Checks and recordings want each only once.
+        entry = self._find(key, tensors)
+        if entry is None and len(set(map(id, tensors))) < len(tensors):  # Checks and recordings want each only once.
             last = {id(inputs[at]): at for at in self._tensor_positions}
             for at in set(self._tensor_positions).difference(last.values()):
                 inputs[at] = inputs[at].detach()
             tensors = self._tensors_of(inputs)
-            program = self._find(key, tensors)
-        fits = None if program else layout_check(tensors)
+            entry = self._find(key, tensors)
+        entry = entry or _Entry(layout_check(tensors), list(map(_span, tensors)) if self._mutates else [], None)
+        if self._mutates and _overlap(tensors, entry.spans, self._is_mutated):
+            # As it was traced, the graph reads all before it writes any.
+            return self._run_unfused(partial(self._module.forward, *inputs), Refusal.OVERLAP, report)
         del tensors
-        return program.run(inputs, report) if program else self._record(key, fits, inputs, report)
+        return entry.program.run(inputs, report) if entry.program else self._record(key, entry, inputs, report)
+
+    def _run_unfused(self, run: Callable[[], Any], reason: Refusal, report: Report) -> Any:
+        start = perf_counter()
+        outputs = run()
+        report.ops_eager += self._op_count
+        report.charge(("a compiled graph", reason, None), perf_counter() - start)
+        return outputs
 
     def _key(self, inputs: list[Any], tensors: Any) -> Hashable:
         """All that a program depends on, beyond the inputs' layouts and what Dynamo guards."""
@@ -116,22 +127,28 @@ class CompiledGraph:
             key += device.current_stream(), refusals
         return key
 
-    def _find(self, key: Hashable, tensors: Any) -> Program | None:
-        for fits, program in self._entries.get(key, ()):
-            if fits(*tensors):
+    def _find(self, key: Hashable, tensors: Any) -> _Entry | None:
+        for entry in self._entries.get(key, ()):
+            if entry.fits(*tensors):
                 with suppress(KeyError):  # Another thread has just dropped it.
                     self._entries.move_to_end(key)
-                return program
+                return entry
         return None
 
-    def _record(self, key: Hashable, fits: Any, inputs: list[Any], report: Report) -> Any:
+    def _record(self, key: Hashable, entry: _Entry, inputs: list[Any], report: Report) -> Any:
+        sizes = [size for size in self._others_of(inputs) if type(size) is int]
+        # PyTorch's kernels differ from ours in last bits, which deterministic mode does not allow between two calls.
+        must_record = self._options.fuses_all or torch.are_deterministic_algorithms_enabled()
+        if not (must_record or self._new_sizes.should_record(sizes)):
+            return self._run_unfused(partial(run_unfused, self._module, self._tasks, inputs), Refusal.NEW_SIZES, report)
         recording = Recording(self._options, self._refusal)
         try:
             outputs = recording.run(self._module, self._tasks, inputs)
         finally:
             report.include(recording.report)
         if recording.program:
-            self._entries[key] = [_Entry(fits, recording.program), *self._entries.get(key, ())][:MAX_LAYOUTS]
+            self._new_sizes.note(sizes, recording.estimate(len(self._tasks)))
+            self._entries[key] = [entry._replace(program=recording.program), *self._entries.get(key, ())][:MAX_LAYOUTS]
             if len(self._entries) > MAX_SIZES:
                 self._entries.popitem(last=False)
         elif any(reason is Refusal.BUILD_FAILED for _, reason in recording.report.fallbacks):
@@ -152,22 +169,17 @@ def _accelerators(module: GraphModule, options: Options) -> list[Device]:
     return [device for device in found if device.has_streams]
 
 
-def _overlap(tensors: Any, mutated: list[int]) -> bool:
-    """Whether a mutated input may share elements with another. Dynamo does not always guard against that."""
-    storages = list(map(storage_of, tensors))
-    if len(set(storages)) == len(storages):
-        return False
-    spans: dict[Any, list[tuple[int, int, bool]]] = {}
-    written = set(mutated)
-    for at, (tensor, storage) in enumerate(zip(tensors, storages, strict=True)):
-        if tensor.numel():
-            start, size = tensor.storage_offset(), tensor.element_size()
-            end = start + extent(tensor.shape, tensor.stride())
-            spans.setdefault(storage, []).append((start * size, end * size, at in written))
-    for sharers in spans.values():
-        any_end = written_end = 0
-        for start, end, is_written in sorted(sharers):
-            if start < (any_end if is_written else written_end):
-                return True
-            any_end, written_end = max(any_end, end), max(written_end, end * is_written)
+def _span(tensor: torch.Tensor) -> int:
+    return extent(tensor.shape, tensor.stride()) * tensor.element_size() if tensor.numel() else 0
+
+
+def _overlap(tensors: Any, spans: list[int], is_mutated: list[bool]) -> bool:
+    """Whether a mutated input may share memory with another. Dynamo does not always guard against that."""
+    any_end = mutated_end = 0
+    for start, span, mutated in sorted(zip(map(pointer_of, tensors), spans, is_mutated, strict=True)):
+        if span and start < (any_end if mutated else mutated_end):
+            return True
+        any_end = max(any_end, start + span)
+        if mutated:
+            mutated_end = max(mutated_end, start + span)
     return False

@@ -28,7 +28,7 @@ class Pending:
         for index, (use, slot) in enumerate(zip(signature.uses, used, strict=True)):
             tensor, owner = tensors[use.tensor], self.slots.owners[slot]
             require(owner.layout, Refusal.TENSOR_KIND)
-            storage, start = storage_of(tensor), tensor.storage_offset() * use.itemsize
+            storage, start = storage_of(tensor), int(tensor.storage_offset()) * use.itemsize
             require(has_memory(storage) and start + use.nbytes <= storage.nbytes(), Refusal.TENSOR_KIND)
             if offset := start - owner.offset * use.itemsize:
                 offsets[index] = offset

@@ -9,12 +9,13 @@ from torch.fx import GraphModule, Node
 
 from npufuse.capture.queue import MAX_NODES, queue
 from npufuse.capture.waiting import flush_patiently
+from npufuse.compiled import draws, new_sizes
 from npufuse.compiled.checks import IndexCheck
 from npufuse.compiled.pending import Pending
 from npufuse.compiled.program import Program
-from npufuse.compiled.routes import Kind, Route, Task, route_of
+from npufuse.compiled.routes import RESHAPES, Kind, Route, Task, route_of
 from npufuse.compiled.slots import Slots
-from npufuse.compiled.steps import Operand, PlanRun, Result, Step, found, mapped
+from npufuse.compiled.steps import KERNELS, Operand, PlanRun, Result, Step, found, mapped
 from npufuse.engine.batch import Batch
 from npufuse.engine.calls import Call, Context
 from npufuse.engine.flush import run_batch
@@ -24,7 +25,7 @@ from npufuse.lower.key import describe
 from npufuse.lower.options import Options
 from npufuse.lower.signature import Operator, Signature, signature_of
 from npufuse.refusal import Refusal, Refused
-from npufuse.report import Report
+from npufuse.report import Cost, Report
 from npufuse.torch_private import below_autograd, dispatch_unseen, shares_storage, tracking_views_and_versions
 
 aten = torch.ops.aten
@@ -32,8 +33,16 @@ aten = torch.ops.aten
 MAX_CONSTANT_BYTES = 64 << 10  # A result that follows from the sizes alone is kept, if it is no larger.
 MAX_OVERTAKING_BYTES = 32 << 20  # Of results that PyTorch's ops make while earlier calls are pending.
 
-_COUNTS = "ops_fused", "ops_eager", "gemms", "launches", "bytes_saved", "bytes_moved", "times_kernels"
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)  # type: ignore[attr-defined]
+_COUNTS = (
+    "ops_fused",
+    "ops_eager",
+    "gemms",
+    "launches",
+    "bytes_saved",
+    "bytes_moved",
+    "modelled_seconds",
+    "times_kernels",
+)
 
 
 class Recording:
@@ -50,6 +59,12 @@ class Recording:
         self._is_repeatable = not options.verify
         self._has_hidden_aliases = False  # Two slots share memory, so their accesses cannot be ordered by slot.
         self._overtaking_bytes = 0
+        self._signatures: set[Signature] = set()
+
+    def estimate(self, nodes: int) -> new_sizes.Estimate:
+        plans = [step.plan for step in self._steps if isinstance(step, PlanRun)]
+        cost = nodes * new_sizes.NODE + len(self._signatures) * new_sizes.SIGNATURE + len(set(plans)) * new_sizes.PLAN
+        return new_sizes.Estimate(cost, self.report.modelled_seconds - sum([plan.seconds for plan in plans]))
 
     def run(self, module: GraphModule, tasks: list[Task], inputs: list[Any]) -> Any:
         """No tensor may be in `inputs` twice. It empties that list."""
@@ -64,6 +79,7 @@ class Recording:
             outputs = mapped(tasks[-1].node.args[0], Node, values.__getitem__)
             values.clear()
             self._flush_all()
+        self._count_native_draws()
         accelerators = [context for context in self._contexts.values() if context.device.has_streams]
         if self._is_repeatable and len(accelerators) <= 1:
             slots = self._slots
@@ -73,11 +89,27 @@ class Recording:
                 len(slots.owners),
                 [slots.owners[slot].layout for slot in input_ids],
                 slots.constants | slots.attributes,
-                Report(**{name: getattr(self.report, name) for name in _COUNTS}),
+                self._counts(),
                 accelerators[0] if accelerators else None,
                 self.options.synchronize,
             )
         return outputs
+
+    def _count_native_draws(self) -> None:
+        """Which generator later calls will use is known only now."""
+        steps = [step for step in self._steps if isinstance(step, Step) and step.function is draws.draw]
+        if steps and draws.are_native():
+            causes: set[Any] = {step.account for step in steps}
+            self.report.kernel_seconds += sum([self.report.costs.pop(cause).seconds for cause in causes])
+            self.report.ops_eager -= len(steps)
+            self.report.ops_fused += len(steps)
+            for step in steps:
+                step.account = KERNELS
+
+    def _counts(self) -> Report:
+        """What every call adds to a report, beyond the times that it measures."""
+        costs = {cause: Cost(cost.count) for cause, cost in self.report.costs.items() if cause[1] is Refusal.ALONE}
+        return Report(costs=costs, **{name: getattr(self.report, name) for name in _COUNTS})
 
     def _evaluate(self, module: GraphModule, task: Task, values: dict[Node, Any]) -> Any:
         node, route = task.node, task.route
@@ -103,7 +135,7 @@ class Recording:
             try:
                 result = route.kernel(*args, **kwargs)
             except RuntimeError:
-                if task.node.target not in _RESHAPES or args[0].is_contiguous():
+                if route.kernel not in RESHAPES or args[0].is_contiguous():
                     raise
                 # The device has given some result other strides than tracing expected.
                 dense = {"memory_format": torch.contiguous_format}
@@ -125,6 +157,8 @@ class Recording:
 
     def _call(self, task: Task, route: Route, args: tuple, kwargs: dict[str, Any]) -> Any:
         operator, reason = route.operator, self.refusal or Refusal.UNSUPPORTED_OP
+        if not self.refusal and draws.suits(task.node.target, args):
+            route, reason = route._replace(kernel=draws.draw), Refusal.RANDOM_STREAM
         if operator and not self.refusal and not (route.written and self._has_hidden_aliases):
             try:
                 return self._fuse(task, route, operator, args, kwargs)
@@ -144,6 +178,7 @@ class Recording:
         signature = signature_of(operator, self.options, torch.get_default_dtype(), tuple(kwargs), *entries)
         if isinstance(signature, Refusal):
             raise Refused(signature)
+        self._signatures.add(signature)
         sizes = [output.nbytes for output in signature.outputs]
         require(not self._folds(task, tensors, sum(sizes)), Refusal.TOO_SMALL)
         require(self.options.min_numel is None or not signature.is_small, Refusal.TOO_SMALL)
@@ -255,15 +290,15 @@ class Recording:
             self._run_batch(Batch([call for call in calls if call.context is context]))
 
     def _run_batch(self, batch: Batch) -> None:
-        context, live, plans = batch.context, set(batch.memory.storages), []
+        context, live, ran = batch.context, set(batch.memory.storages), []
 
         def run() -> None:
             with dispatch_unseen(), context.device.using(context.stream):
-                plans.append(run_batch(batch))
+                ran.append(run_batch(batch))
 
         with queue.lock:  # It also guards the cache of plans.
             flush_patiently(queue.lock, run, run)
-        if (plan := plans[-1]) is None:
+        if (plan := ran[-1]) is None:
             self._is_repeatable = False
             return
         slots = {own: self._pending.slot_of[buffer] for buffer, own in batch.slots.items() if own in live}

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node, map_arg
 from npufuse.compiled.expansions import expand
 from npufuse.torch_private import OpOverload, name_of, parameters_of
 
-aten = torch.ops.aten
+aten: Any = torch.ops.aten
 
 # A key of `Node.meta`: nothing writes to the result, and the caller never sees it, so calls may share one copy of it.
 IS_SHAREABLE = "npufuse_is_shareable"
@@ -115,7 +115,8 @@ class _Rewriter:
 
     def _rewritten(self, node: Node) -> Any:
         self.meta = {"stack_trace": node.meta.get("stack_trace"), "val": node.meta.get("val")}
-        args, kwargs = map_arg((node.args, node.kwargs), self.new.__getitem__)
+        args: Any = map_arg(node.args, self.new.__getitem__)
+        kwargs: Any = map_arg(node.kwargs, self.new.__getitem__)
         if node.target is getitem and type(args[0]) is tuple:
             args[0][args[1]].meta.update(self.meta)
             return args[0][args[1]]

@@ -11,13 +11,15 @@ import torch
 from torch.fx import Graph, Node
 
 from npufuse import ops  # noqa: F401  # Importing the families declares their ops.
-from npufuse.backends.devices import ACCELERATORS, host
-from npufuse.capture import dropout
+from npufuse.backends.devices import ACCELERATORS
 from npufuse.compiled.rewrite import IS_SHAREABLE, is_view
 from npufuse.lower import registry
-from npufuse.lower.infer import is_dense
 from npufuse.lower.signature import Operator, find_operator
 from npufuse.torch_private import OpOverload, kernel_of, name_of, parameters_of
+
+aten: Any = torch.ops.aten
+
+RESHAPES = frozenset({kernel_of(aten.view.default), kernel_of(aten._unsafe_view.default)})
 
 _METADATA = re.compile(r"sym_\w+|is_same_size|_assert_tensor_metadata")
 _ALLOCATIONS = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
@@ -69,16 +71,10 @@ def route_of(target: Any) -> Route:
     if name == "native_batch_norm":  # Its schema does not say so.
         written = (3, "running_mean"), (4, "running_var")
     is_pure = is_aten and not written and torch.Tag.nondeterministic_seeded not in target.tags
-    kernel = _draw if target is dropout.OP else kernel_of(target)
     changes_layouts = torch.Tag.inplace_view in target.tags or name.startswith(("set_", "resize"))
-    return Route(kind, kernel, str(target), find_operator(target), written, is_pure, is_aten, changes_layouts)
-
-
-def _draw(mask: torch.Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> torch.Tensor:
-    suits = mask.is_cpu and mask.dtype is torch.bool and mask.numel() >= dropout.MIN_DRAWS
-    if suits and is_dense(mask.shape, mask.stride()) and host("auto").draw_mask(mask, p, generator):
-        return mask
-    return mask.bernoulli_(p, generator=generator)
+    return Route(
+        kind, kernel_of(target), str(target), find_operator(target), written, is_pure, is_aten, changes_layouts
+    )
 
 
 registry.on_change.append(route_of.cache_clear)

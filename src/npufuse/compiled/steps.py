@@ -19,6 +19,8 @@ Placement = tuple[Shape, Shape, int]  # A view's layout, and its offset in eleme
 # Besides the report's causes, these say where a step's time is charged.
 KERNELS, VENDOR = "kernel_seconds", "vendor_seconds"
 
+_ATOMS = frozenset({int, float, bool, type(None)})  # Most arguments are, and `isinstance` is slow for tensors.
+
 
 @dataclass(frozen=True, slots=True)
 class Operand:
@@ -91,7 +93,7 @@ class PlanRun(NamedTuple):
                 yield Step(launch, (addresses, values), {}, KERNELS, allocations)
             else:
                 assert all(TORCH_DTYPES[owners[own].dtype] is dtype for own, dtype, *_ in operands)
-                *loads, store = [Operand(slots[own], tuple(placement)) for own, _, *placement in operands]  # type: ignore[arg-type]
+                *loads, store = [Operand(slots[own], tuple(placement)) for own, _, *placement in operands]
                 yield Step(run, (store, loads, values), {}, VENDOR, allocations)
 
 
@@ -101,6 +103,8 @@ def _views(works: Any) -> list[View]:
 
 def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """`value` with each instance of `kind` in it changed, and with plain lists where a graph has immutable ones."""
+    if type(value) in _ATOMS:
+        return value
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, list):

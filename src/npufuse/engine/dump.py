@@ -45,16 +45,16 @@ def _digest(text: str) -> str:
 
 def _title(folder: Path, step: Step, batch: Batch) -> str:
     if step.kernel:
-        return _write_kernel(folder, step, backend_of(step, batch.context))
+        return _write_kernel(folder, step.kernel, backend_of(step, batch.context))
     vendor: Any = step.parts[0]
     return f"the vendor's {'GEMM' if vendor.is_product else batch.calls[vendor.call].signature.name}"
 
 
-def _write_kernel(folder: Path, step: Step, backend: Any) -> str:
-    source = backend.render(step.kernel)
-    stem = f"{step.kernel.name}-{_digest(source)}"
+def _write_kernel(folder: Path, kernel: Any, backend: Any) -> str:
+    source = backend.render(kernel)
+    stem = f"{kernel.name}-{_digest(source)}"
     (folder / f"{stem}{backend.source_suffix}").write_text(source)
-    (folder / f"{stem}.ir").write_text(f"{getattr(step.kernel, 'epilogue', step.kernel)}\n")
+    (folder / f"{stem}.ir").write_text(f"{getattr(kernel, 'epilogue', kernel)}\n")
     return stem
 
 

@@ -1,6 +1,6 @@
 """A schedule with its launches prepared, and the loop that runs it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from operator import length_hint
 from time import perf_counter
@@ -29,7 +29,9 @@ ReadyStep = tuple[Launch | None, Sequence[Any], Sequence[int], Any, Sequence[tup
 class Plan:
     def __init__(self, schedule: Schedule, context: Context) -> None:
         self.schedule, self.seconds, self.constants = schedule, schedule.seconds, list(schedule.constants)
-        self._builds = [step.kernel and builds.start(backend_of(step, context), step.kernel) for step in schedule.steps]
+        self._builds: list[builds.Build | None] = [
+            builds.start(backend_of(step, context), step.kernel) if step.kernel else None for step in schedule.steps
+        ]
         vendors: list[Any] = [step.parts[0] for step in schedule.steps if not step.kernel]
         self.gemms = sum([vendor.is_product for vendor in vendors])
         self._steps: list[ReadyStep] = []
@@ -84,10 +86,10 @@ class Plan:
         """A watched launch shows in the profiler, and is waited for if the options say so."""
         if not is_watched:
             return self._steps
-        pairs: Any = zip(self.schedule.steps, self._steps, strict=True)
-        return [
-            (launch and partial(_watch, launch, step.kernel.name, context), *rest) for step, (launch, *rest) in pairs
-        ]
+        watched: list[Any] = []
+        for step, (launch, *rest) in zip(self.schedule.steps, self._steps, strict=True):
+            watched.append((partial(_watch, launch, step.kernel.name, context) if step.kernel else None, *rest))
+        return watched
 
 
 def backend_of(step: Step, context: Context) -> Any:
@@ -126,7 +128,8 @@ def _run_steps(
 
 def _ready(step: Step, build: builds.Build | None) -> ReadyStep:
     if build:
-        launch = _bind(build.future.result(), step.geometries)
+        program: Any = build.future.result()
+        launch = _bind(program, step.geometries)
         return launch, step.places, step.scalars, None, step.first_writes, step.last_uses
     vendor: Any = step.parts[0]
     windows = [window_of(view) for view in (*vendor.loads, vendor.store)]
@@ -139,7 +142,7 @@ def _bind(program: Any, geometries: tuple[Any, ...]) -> Launch:
     return program.bind(*geometries) if len(geometries) == 1 else program.bind_jobs(geometries)
 
 
-def _watch(launch: Callable[..., int], name: str, context: Context, pointers: list[int], scalars: list[Any]) -> int:
+def _watch(launch: Any, name: str, context: Context, pointers: list[int], scalars: list[Any]) -> int:
     with profiler_range(name):
         launches = launch(pointers, scalars)
         if context.options.synchronize:

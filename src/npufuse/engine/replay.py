@@ -1,7 +1,6 @@
 """Runs recorded calls in PyTorch's own kernels, one by one, as eager would have."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
@@ -11,9 +10,10 @@ from npufuse.engine.calls import Call
 from npufuse.engine.gemm import multiply
 from npufuse.engine.losses import Losses
 from npufuse.engine.memory import Memory
+from npufuse.engine.unfused import real_argument
 from npufuse.engine.wiring import Places, place
 from npufuse.ir.axes import reduced_axes
-from npufuse.ir.expr import Array, Scalar
+from npufuse.ir.expr import Array
 from npufuse.ir.stage import Stage
 
 
@@ -64,20 +64,16 @@ def call_op(
     """Calls the op on converted aliases of its operands. Returns those and its results, by the signature's buffers."""
     signature = call.signature
     tensors: dict[int, torch.Tensor] = {}
-
-    def real(arg: Any) -> Any:
-        if isinstance(arg, Array):
-            if arg.view.buffer in places:
-                tensor = memory.tensor(place(arg.view, places))
-            else:  # Only its shape matters.
-                tensor = memory.device.allocator(arg.shape, arg.strides, TORCH_DTYPES[arg.dtype])()
-            return tensors.setdefault(arg.view.buffer, convert(tensor))
-        if isinstance(arg, Scalar):
-            number = call.numbers[arg.slot]
-            return torch.tensor(number, dtype=TORCH_DTYPES[arg.dtype]) if arg.dtype else number
-        return list(map(real, arg)) if isinstance(arg, list) else arg
-
-    results = signature.op(*map(real, signature.args), **{name: real(arg) for name, arg in signature.kwargs.items()})
+    for view in [array.view for array in signature.tensors if isinstance(array, Array)]:
+        if view.buffer in places:
+            tensors[view.buffer] = convert(memory.tensor(place(view, places)))
+        else:  # Only its shape matters.
+            tensors[view.buffer] = convert(
+                memory.device.allocator(view.shape, view.strides, TORCH_DTYPES[view.dtype])()
+            )
+    args = [real_argument(arg, tensors, call.numbers) for arg in signature.args]
+    kwargs = {name: real_argument(arg, tensors, call.numbers) for name, arg in signature.kwargs.items()}
+    results = signature.op(*args, **kwargs)
     results = results if signature.returns_tuple else (results,)
     present = [result for position, result in enumerate(results) if position not in signature.absent]
     return tensors | {output.view.buffer: result for output, result in zip(signature.outputs, present, strict=False)}
