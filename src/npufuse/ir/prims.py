@@ -107,7 +107,6 @@ PRIMITIVES: dict[str, Primitive] = {
     "where": Primitive(Kind.SELECTION, 3, _NUMBER),
     **_each("reduce_sum reduce_max reduce_min", Primitive(Kind.REDUCTION, 1, _NUMBER)),
 }
-PRIMS = {name: (primitive.arity, primitive.dtypes) for name, primitive in PRIMITIVES.items()}
 
 
 def of_kind(*kinds: Kind) -> frozenset[str]:

@@ -113,7 +113,7 @@ def contiguous_strides(shape: Shape) -> Shape:
     return tuple(strides)
 
 
-def may_overlap_itself(shape: Shape, strides: Shape, _reach: int = 0) -> bool:
+def may_overlap_itself(shape: Shape, strides: Shape) -> bool:
     """False only if every index has an address of its own."""
     reach = 0
     for stride, size in sorted(zip(strides, shape, strict=True)):

@@ -5,12 +5,13 @@ With chunks of one fixed length, and single iterations for the rest, a few kerne
 """
 
 from collections.abc import Hashable, Iterator, Sequence
+from math import ceil
 from typing import NamedTuple
 
 MAX_PIECED_INPUTS = 4
 MAX_WHOLE_ITERATIONS = 8  # A loop this short is more likely a formula, such as a polynomial, than of varying length.
 MAX_PERIOD = 64  # In calls.
-CHUNK_CALLS = 16  # A longer chunk would save little more traffic.
+CHUNK_CALLS = 32  # A longer chunk would save little more traffic.
 
 
 class Form(NamedTuple):
@@ -45,6 +46,11 @@ def find_chunks(forms: Sequence[Form], sources: Sequence[Sequence[int]]) -> list
     starts: list[int] = []
     stored = {source for form, own in zip(forms, sources, strict=True) if form.is_vendor for source in own}
     for start, period, stop in _repeats([form.structure for form in forms]):
+        # Chains that take turns, as the gradients of two inputs do, make an iteration of several repeats.
+        distances = [at - source for at in range(stop - period, stop) for source in sources[at] if source >= start]
+        period *= ceil(max([distance for distance in distances if distance <= MAX_PERIOD], default=1) / period)
+        if (stop - start) // period <= MAX_WHOLE_ITERATIONS:
+            continue
         # For each place in one iteration, the results that a cut there would separate from their readers.
         crossing = {
             cut: {source for at in range(cut, cut + period) for source in sources[at] if start <= source < cut}
