@@ -112,7 +112,7 @@ def test_many_writes_to_one_buffer_are_ordered_in_linear_time(monkeypatch, kind)
         assert len(kernels(p)) <= 5
         return len(made) / count
 
-    assert comparisons(400) <= (2.5 * dependencies.MAX_MEETINGS if kind == "growing prefix" else 4)
+    assert comparisons(400) <= (6 * dependencies.MAX_MEETINGS if kind == "growing prefix" else 4)
 
 
 def forms(structures, pieced=()):

@@ -6,7 +6,7 @@ import torch
 
 
 def multiply(out: torch.Tensor, operands: Sequence[torch.Tensor], factors: Sequence[float]) -> None:
-    """`operands` and `factors` are as in `ir.stage.Product`."""
+    """`operands` and `factors` are as in `ir.stage.Vendor`."""
     left, right = operands[-2:]
     if factors:
         torch.addmm(operands[0], left, right, beta=factors[0], alpha=factors[1], out=out)
