@@ -334,7 +334,8 @@ def with_layers(op: OpOverload, casts: bool, versions: bool) -> Callable[..., An
 
 def in_parts(op: OpOverload) -> Callable[[Any, tuple, dict[str, Any]], Any]:
     """For a handler, a function that runs a composite op's kernel with the given mode on again."""
-    spent, spent_under_a_mode = _spent_keys(op, True, True), _spent_keys(op, False, True)
+    versions = not has_kernel(op, "ADInplaceOrView")  # That of a view such as `chunk` marks the results itself.
+    spent, spent_under_a_mode = _spent_keys(op, True, versions), _spent_keys(op, False, versions)
 
     def call(mode: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         off = spent_under_a_mode if _python_dispatch.is_in_torch_dispatch_mode() else spent

@@ -3,6 +3,7 @@
 import functools
 import gc
 import pkgutil
+import sys
 from collections import deque
 from collections.abc import Callable
 from operator import call, is_
@@ -64,7 +65,8 @@ class _Patch:
     """One attribute of a class or a module."""
 
     def __init__(self, owner: Any, name: str, rule: Rule) -> None:
-        self.owner, self.name, self.rule = owner, name, rule
+        self.owner, self.rule = owner, rule
+        self.name = sys.intern(name)  # Then a dictionary finds it without comparing characters.
         self.is_class = isinstance(owner, type)
         self.attributes = gc.get_referents(vars(owner))[0] if self.is_class else vars(owner)  # A class shows a proxy.
         self.adopt()
