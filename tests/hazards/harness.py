@@ -1,6 +1,7 @@
 """Runs small programs eagerly and in a block. They share a few formulas, so that few kernels are compiled."""
 
 import functools
+import math
 import os
 import subprocess
 import sys
@@ -8,17 +9,22 @@ import sys
 import torch
 
 import npufuse
+from npufuse.api import scope
 from npufuse.backends import cache, compiler, devices
+from npufuse.backends.cpu.backend import CpuBackend
 from npufuse.engine import builds
 from npufuse.engine.flush import plans
 from npufuse.lower import signature
 from npufuse.testing import assert_same
 
-SIZE = 96
+# Each test runs in two ways, and conftest.py sets these for the second: with default options, on tensors that fuse so.
+SIZE, OPTIONS = 96, {"min_numel": 0}
+LARGE_SIZE = SIZE * math.ceil(CpuBackend.min_numel / SIZE)
 
 
 def block(**options):
-    return npufuse.fusion(min_numel=0, **options)
+    scope.with_statements.children.clear()  # Or a `with` that a test repeats would step aside.
+    return npufuse.fusion(**OPTIONS | options)
 
 
 def sample(*shape):
@@ -27,12 +33,31 @@ def sample(*shape):
 
 
 def pending(*shape):
-    return sample(*shape) * 2 + 1
+    return _as_result(sample(*shape), lambda x: x * 2 + 1)
+
+
+def _as_result(x, formula):
+    """With default options only a large result is pending, so a small one is cut from that."""
+    if OPTIONS or x.numel() >= SIZE:
+        return formula(x)
+    padded = x.new_empty(SIZE).index_copy_(0, torch.arange(x.numel()), x.flatten())
+    return formula(padded)[: x.numel()].view(x.shape).detach()
 
 
 def whole(*numbers):
     """These numbers as a pending int64 result."""
-    return torch.tensor(numbers) + 0
+    return _as_result(torch.tensor(numbers), lambda x: (x + 1) - 1)
+
+
+def assert_agree(actual, expected):
+    def packed(tree):
+        """Comparing a long list number by number would take seconds."""
+        if type(tree) in (list, tuple):
+            is_long = len(tree) > 1000 and type(tree[0]) in (int, float)
+            return torch.tensor(tree) if is_long else type(tree)(map(packed, tree))
+        return tree
+
+    assert_same(packed(actual), packed(expected))
 
 
 def check(program, /, *args, **kwargs):
@@ -41,7 +66,7 @@ def check(program, /, *args, **kwargs):
     torch.manual_seed(0)
     with block() as report:
         actual = program(*args, **kwargs)
-    assert_same(actual, expected)
+    assert_agree(actual, expected)
     assert report.launches, report
     return report
 

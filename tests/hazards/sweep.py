@@ -61,6 +61,10 @@ def op_calls(op, limit):
             yield _as_written(op), ((sample.input, *sample.args), sample.kwargs)
 
 
+def _call_a_copy(module, /, *args, **kwargs):
+    return copy.deepcopy(module)(*args, **kwargs)
+
+
 def module_calls(info, limit):
     for training in (False, True) if info.train_and_eval_differ else (False,):
         samples = info.module_inputs_func(
@@ -69,10 +73,7 @@ def module_calls(info, limit):
         for sample in _spread([each for each in samples if each.forward_input], limit):
             made, given = sample.constructor_input, sample.forward_input
             module = info.module_cls(*made.args, **made.kwargs).train(training)
-            yield (
-                (lambda *args, module=module, **kwargs: copy.deepcopy(module)(*args, **kwargs)),
-                (given.args, given.kwargs),
-            )
+            yield partial(_call_a_copy, module), (given.args, given.kwargs)
 
 
 def mismatches(info, counts, limit=2):

@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.quasirandom import SobolEngine
 
+from npufuse import Flush
+
 aten = torch.ops.aten
 peek = torch._C.TensorBase.tolist  # As native code reads a tensor: past the guards and the mode.
 
@@ -38,7 +40,7 @@ DIRECT = {
     "packed RNN": lambda: [nn.RNN(4, 4, nonlinearity=kind)(packed())[1] for kind in ("tanh", "relu")],
     "ctc_loss": lambda: F.ctc_loss(pending(5, 2, 4) / 9, whole(1, 2, 3), whole(5, 4).int(), whole(2, 1)),
     "sparse sizes": lambda: torch.sparse_coo_tensor(whole(1, 4)[None], pending(2), check_invariants=True).to_dense(),
-    "shape from a tensor": lambda: torch._reshape_from_tensor(sample(), whole(8, 12)),
+    "shape from a tensor": lambda: torch._reshape_from_tensor(sample(), whole(-1, 12)),
     "choose_qparams_optimized": lambda: torch.choose_qparams_optimized(pending(), len(sample()), 20, 0.16, 8),
     "rowwise_prune": lambda: torch._rowwise_prune(pending(8, 4), pending(8) > 0, torch.int32),
     "saturate": lambda: aten._saturate_weight_to_fp16(pending(8, 4) * 9000),
@@ -56,6 +58,12 @@ DIRECT = {
 def test_composite_that_touches_memory(program, grad_mode):
     with grad_mode():
         return program(), pending()
+
+
+def test_short_integer_results_stay_pending():
+    with block() as report:
+        result = whole(1, 2, 3)[1:] * 2
+    assert (result.tolist(), set(report.flushes)) == ([4, 6], {Flush.BLOCK})
 
 
 class Extension:

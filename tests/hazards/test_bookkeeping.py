@@ -20,7 +20,7 @@ CHANGES = {
     "unsqueeze_": lambda x: x.unsqueeze_(1),
     "resize_": lambda x: x.resize_(64 * SIZE).resize_(SIZE),
     "swap_tensors": lambda x: torch.utils.swap_tensors(x, pending(8, 12)),
-    "own transpose": lambda x: x[:, :8].copy_(x[:, :8].t() * 2 + 1),
+    "own transpose": lambda x: x[:8].copy_(x[:8].t() * 2 + 1),
 }
 
 
@@ -28,7 +28,7 @@ CHANGES = {
 @pytest.mark.parametrize("make", [sample, pending])
 @as_eager
 def test_operand_changes_after_the_call(make, change):
-    x = make(8, 12)
+    x = make(SIZE // 8, 8)
     earlier = x * 2 + 1
     change(x)
     return earlier, x * 2 + 1, x
@@ -102,10 +102,10 @@ def test_first_gradient_is_taken_over_without_a_copy():
 
 @as_eager
 def test_model_copied_right_after_a_step():
-    model = nn.Linear(8, 12, bias=False)
+    model = nn.Linear(8, SIZE // 8, bias=False)
     optimizer, copies = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5), []
     for _ in range(2):
-        model.weight.grad = sample(12, 8)
+        model.weight.grad = sample(SIZE // 8, 8)
         optimizer.step()
         copies.append(copy.deepcopy(model).state_dict())
     return copies
@@ -143,7 +143,7 @@ def anomaly(x):
 
 
 TRANSFORMS = {
-    "vmap of grad": lambda x: torch.func.vmap(torch.func.grad(lambda row: (row * row).sum()))(x.view(8, 12)),
+    "vmap of grad": lambda x: torch.func.vmap(torch.func.grad(lambda row: (row * row).sum()))(x.view(-1, 12)),
     "jvp": lambda x: torch.func.jvp(lambda y: y * y, (x,), (pending(),)),
     "functionalize": torch.func.functionalize(lambda x: (x * 2).add_(1)),
     "double backward": double_backward,
@@ -160,7 +160,7 @@ def test_transform(transform):
 
 
 def test_attention_keeps_its_fast_path():
-    layer, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(), sample(2, 6, 8)
+    layer, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(), sample(SIZE // 48, 6, 8)
     with torch.no_grad():
         expected = layer(x * 2 + 1)
         with block() as report:
@@ -171,7 +171,7 @@ def test_attention_keeps_its_fast_path():
 
 
 def repeated(*values, dtype=torch.float32):
-    return torch.tensor(values, dtype=dtype).repeat(13, 1)
+    return torch.tensor(values, dtype=dtype).repeat(SIZE // 3 + 1, 1)
 
 
 NAN, INF = float("nan"), float("inf")
@@ -187,19 +187,21 @@ ARITHMETIC = {
         ((u := repeated(200, 255, 3, dtype=torch.uint8)) * u).int(),
         (i := repeated(2**31 - 1, 70000, -5, dtype=torch.int32)) + 1 > i,
     ],
-    "floor division follows the remainder": lambda: repeated(1, 7, -1, INF) // repeated(0.1, 0.7, INF, 3),
+    "floor division follows the remainder": lambda: (repeated(1, 7, -1, INF) * 1) // repeated(0.1, 0.7, INF, 3),
     "0-dim operands widen only the category": lambda: [
         sample().half() * torch.tensor(3, dtype=torch.float64),
         sample().short() * torch.tensor(0.5, dtype=torch.float64),
     ],
-    "reductions ignore the lanes past a row": lambda: [(-sample(5, n).abs() - 1).amax(1) for n in (3, 19, 67)],
+    "reductions ignore the lanes past a row": lambda: [
+        (-sample(SIZE // n + 4, n).abs() - 1).amax(1) for n in (3, 19, 67)
+    ],
     "long sums do not drift": lambda: [
         (torch.empty(1 << 22).normal_(0.3, 0) * 2).sum(),
         (torch.ones(1 << 12, dtype=torch.bfloat16) * 2).mean(),
     ],
     "channels-last stays": lambda: [
-        (last := sample(2, 6, 4, 4).to(memory_format=torch.channels_last)) + sample(6, 1, 1),
-        sample(2, 6, 4, 4) + last,
+        (last := sample(SIZE // 48, 6, 4, 4).to(memory_format=torch.channels_last)) + sample(6, 1, 1),
+        sample(SIZE // 48, 6, 4, 4) + last,
         F.relu(last[:, :1]),
     ],
 }

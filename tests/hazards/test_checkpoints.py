@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from hazards.harness import as_eager, block, sample
+from hazards.harness import SIZE, as_eager, block, sample
 from torch import nn
 
 from npufuse import Refusal
@@ -16,7 +16,7 @@ WHERE = pytest.mark.parametrize("where", [contextlib.nullcontext, block], ids=["
 
 def start():
     torch.manual_seed(0)
-    model = nn.Linear(8, 8)
+    model = nn.Linear(SIZE, 2)
     return model, torch.optim.AdamW(model.parameters())
 
 
@@ -94,6 +94,7 @@ def test_mapped_checkpoint_is_overwritten_with_a_function_of_itself(tmp_path):
     return torch.load(path)
 
 
+@pytest.mark.once
 def test_trainer_saves_and_resumes_in_one_block(tmp_path):
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("accelerate")

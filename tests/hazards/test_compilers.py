@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hazards.harness import as_eager, block, pending, run_python, sample
+from hazards.harness import SIZE, as_eager, block, pending, run_python, sample
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -32,7 +32,7 @@ def test_script_reads_its_argument_and_its_own_result():
 @pytest.mark.parametrize("save", [torch.jit.save, lambda module, file: file.write(module.save_to_buffer())])
 @as_eager
 def test_saved_script_holds_updated_weights(save):
-    module, file = torch.jit.script(nn.Linear(8, 12)), io.BytesIO()
+    module, file = torch.jit.script(nn.Linear(8, SIZE // 8)), io.BytesIO()
     module.weight.data.mul_(2).add_(1)
     save(module, file)
     return torch.jit.load(io.BytesIO(file.getvalue())).state_dict()
@@ -41,7 +41,7 @@ def test_saved_script_holds_updated_weights(save):
 @pytest.mark.parametrize("kind", ["module", "function"])
 @as_eager
 def test_trace_saved_to_a_path_holds_updated_tensors(tmp_path, kind):
-    linear, x = nn.Linear(8, 12).requires_grad_(False), sample(2, 8)
+    linear, x = nn.Linear(8, SIZE // 8).requires_grad_(False), sample(2, 8)
     traced = torch.jit.trace(linear if kind == "module" else lambda x: linear(x), x)
     linear.weight.mul_(2).add_(1)
     traced.save(str(tmp_path / "traced"))
@@ -52,7 +52,7 @@ def test_trace_saved_to_a_path_holds_updated_tensors(tmp_path, kind):
 def test_trace():
     constant = pending()
     function = torch.jit.trace(lambda x: x * 2 + constant, pending())
-    module = torch.jit.trace(nn.Linear(8, 12), pending(2, 8))
+    module = torch.jit.trace(nn.Linear(8, SIZE // 8), pending(2, 8))
     frozen = torch.jit.freeze(module.eval())
     return function(pending()), module(pending(2, 8)), frozen(pending(2, 8)), str(function.graph).count("value={2}")
 
@@ -121,11 +121,12 @@ def test_cond():
 
 @as_eager
 def test_export():
-    model = nn.Linear(8, 12)
+    model = nn.Linear(8, SIZE // 8)
     model.weight.data.mul_(2).add_(1)
     program = torch.export.export(model, (pending(2, 8),))
     return program.graph_module.code, program.module()(pending(2, 8))
 
 
+@pytest.mark.once
 def test_inductor_first_imported_inside_the_block():
     assert run_python(Path(__file__).with_name("with_inductor.py")).stdout.strip() == "agreed"

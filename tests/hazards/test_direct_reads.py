@@ -10,12 +10,11 @@ import tempfile
 import numpy as np
 import pytest
 import torch
-from hazards.harness import SIZE, as_eager, block, pending, raised, sample
+from hazards.harness import SIZE, as_eager, assert_agree, block, pending, raised, sample
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 
 import npufuse
-from npufuse.testing import assert_same
 
 
 def at(pointer):
@@ -138,7 +137,7 @@ def test_storage_handle_from_before_the_block(use):
     handle = (x := sample()).untyped_storage()
     with block() as report:
         actual = program(x, handle)
-    assert_same(actual, expected)
+    assert_agree(actual, expected)
     assert report.launches
 
 
@@ -225,6 +224,7 @@ def test_flush_serves_a_pointer_taken_before_the_block():
         assert at(pointer) == [1] * 4
 
 
+@pytest.mark.once
 def test_every_method_of_a_storage_is_accounted_for():
     """A release of torch that adds one fails here, until someone has decided whether it needs a guard."""
     harmless = re.compile(

@@ -34,6 +34,14 @@ def test_composite_op_in_inference_mode(composite):
 
 
 @as_eager
+def test_composite_view_of_an_ordinary_tensor_in_inference_mode():
+    x = pending()
+    with torch.inference_mode():
+        views = [*x.chunk(2), x.narrow(0, 1, 2), x.reshape(8, 12)]
+        return views, [view._base is x for view in views]
+
+
+@as_eager
 def test_results_cross_the_edge_of_inference_mode():
     before = pending()
     with torch.inference_mode():
@@ -48,10 +56,10 @@ def test_results_cross_the_edge_of_inference_mode():
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @as_eager
 def test_running_statistics_are_written_though_no_schema_says_so(layer, mode):
-    norm = layer(4, track_running_stats=True)
+    norm = layer(SIZE, track_running_stats=True)
     with mode():
         earlier = norm.running_mean * 2 + 1
-        norm(sample(2, 4, 8))
+        norm(sample(2, SIZE, 2))
         return earlier, norm.running_mean * 2 + 1
 
 
@@ -113,10 +121,10 @@ KINDS = {
     "view of a wrapper subclass": lambda x: Boxed(x)[1:].inner.cumsum(0),
     "function subclass": lambda x: (type(y := x.as_subclass(Tagged) + 1), y.tolist()),
     "sparse": lambda x: (torch.sparse_coo_tensor(torch.arange(SIZE)[None], x, check_invariants=False) * 2).to_dense(),
-    "compressed": lambda x: x.view(8, 12).to_sparse_csr() @ pending(12, 3),
-    "nested": lambda x: (torch.nested.as_nested_tensor(x.view(8, 12)) * 2).unbind(),
+    "compressed": lambda x: x.view(-1, 12).to_sparse_csr() @ pending(12, 3),
+    "nested": lambda x: (torch.nested.as_nested_tensor(x.view(-1, 12)) * 2).unbind(),
     "jagged": lambda x: (torch.nested.nested_tensor_from_jagged(x, torch.tensor([0, 9, SIZE])) * 2).values(),
-    "mkldnn": lambda x: (x.view(8, 12).to_mkldnn() * 2).to_dense(),
+    "mkldnn": lambda x: (x.view(-1, 12).to_mkldnn() * 2).to_dense(),
     "conjugate": lambda x: torch.complex(x, x + 1).conj() * 2,
     "negated": lambda x: [(n := torch.complex(x, x).conj().imag) + 1, n.clone(), sample().copy_(n), n.tolist()],
     "zero tensor": lambda x: [x + torch._efficientzerotensor(SIZE), torch._efficientzerotensor(SIZE).clone()],
@@ -250,7 +258,7 @@ SETTINGS = {
 @pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
 def test_product_runs_under_the_setting_of_its_call(setting, monkeypatch):
     monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "flags_frozen", bool)  # Importing OpInfo freezes them.
-    x = torch.rand(64, 64)
+    x = torch.rand(256, 256)
 
     def program():
         first = (x * 2) @ x
@@ -267,10 +275,10 @@ def test_product_runs_under_the_setting_of_its_call(setting, monkeypatch):
 
 @as_eager
 def test_product_made_outside_autocast_is_flushed_inside_it():
-    x = torch.rand(16, 16)
+    x = sample(256, 256) / 7
     product = (x * 2) @ x
     with torch.autocast("cpu"):
-        return product.sum(0).tolist() and product
+        return product[0].tolist() and product, pending()
 
 
 @as_eager

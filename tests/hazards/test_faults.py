@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hazards.harness import block, restart, run_python, sample
+from hazards.harness import SIZE, block, restart, run_python, sample
 
 from npufuse import Refusal
 from npufuse.backends import compiler
@@ -33,14 +33,14 @@ def folder(tmp_path, monkeypatch):
 
 def program(x, y):
     """Two flushes, with an intermediate that dies, an input that is overwritten, and two different kernels."""
-    first = (x * 2 + 1).tolist()
+    first = (x * 2 + 1)[:9].tolist()
     second = x * 2 + 1
     x.mul_(2).add_(1)
     return first, second, x, y.mul_(2).add_(1)
 
 
 def run(**options):
-    x, y = sample(), sample(7)
+    x, y = sample(), sample(SIZE + 7)
     expected = program(x.clone(), y.clone())
     with block(**options) as report:
         actual = program(x, y)
@@ -80,6 +80,7 @@ def test_bad_timeout_loses_nothing(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("fault", ["No space left", "Read-only", "other users can write"])
+@pytest.mark.once
 def test_unusable_cache_folder_still_gives_kernels(folder, monkeypatch, caplog, fault):
     folder.mkdir(0o700)
     if code := {"No space left": errno.ENOSPC, "Read-only": errno.EROFS}.get(fault):
@@ -92,6 +93,7 @@ def test_unusable_cache_folder_still_gives_kernels(folder, monkeypatch, caplog, 
     assert not any(folder.iterdir())
 
 
+@pytest.mark.once
 def test_cache_that_was_damaged_or_filled_on_another_cpu(folder, tmp_path, monkeypatch, caplog):
     def compiles_of_a_new_process(name):
         monkeypatch.setenv("NPUFUSE_CACHE_DIR", str(tmp_path / name))
@@ -126,6 +128,7 @@ def in_children(count, action):
     return [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
 
 
+@pytest.mark.once
 def test_process_killed_in_the_middle_of_a_build(fake_cc, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     fake_cc(f'cc "$@" || exit; if mkdir "{tmp_path}/killed"; then kill -9 $PPID; fi 2>/dev/null')
@@ -134,6 +137,7 @@ def test_process_killed_in_the_middle_of_a_build(fake_cc, tmp_path, monkeypatch,
     assert not told(caplog)
 
 
+@pytest.mark.once
 def test_eight_processes_build_the_same_kernel(fake_cc, tmp_path, caplog):
     def build():
         with block() as report:
@@ -150,11 +154,11 @@ def test_eight_processes_build_the_same_kernel(fake_cc, tmp_path, caplog):
 
 def test_launch_that_raises_is_finished_by_torch_and_passed_on(monkeypatch):
     monkeypatch.setattr(CpuProgram, "bind", lambda *_: mock.Mock(side_effect=ctypes.ArgumentError("no launch")))
-    x, y = torch.ones(9), torch.ones(5)
+    x, y = torch.ones(SIZE), torch.ones(SIZE + 5)
     with pytest.raises(ctypes.ArgumentError, match="no launch"), block():
         result = x * 2 + 1
         y.mul_(2).add_(1)
-    assert (result.tolist(), y.tolist()) == ([3] * 9, [3] * 5)
+    assert (result.tolist(), y.tolist()) == ([3] * SIZE, [3] * (SIZE + 5))
 
 
 def test_background_compile_runs_eagerly_until_the_kernels_are_there(monkeypatch, caplog):
@@ -183,6 +187,7 @@ def test_background_compile_waits_when_algorithms_must_be_deterministic():
     assert (report.ops_fused, report.ops_eager) == (8, 0)
 
 
+@pytest.mark.once
 def test_blocks_at_the_end_of_the_interpreter():
     result = run_python(Path(__file__).with_name("with_exit.py"))
     assert result.stdout.splitlines() == [f"{place} [3.0] 1" for place in ("thread", "open block", "new block")]

@@ -63,7 +63,7 @@ KNOWN_IN_A_BLOCK = {
     "dlpack": lambda size: (tensor := torch.ones(size), np.from_dlpack(tensor)),
     "storage's slice": sliced,
 }
-SIZES = pytest.mark.parametrize("size", [SIZE, MAX_SNAPSHOT_BYTES])
+SIZES = pytest.mark.parametrize("size", [MAX_SNAPSHOT_BYTES // 4, MAX_SNAPSHOT_BYTES], ids=["copied", "large"])
 
 
 @torch.no_grad()
@@ -147,7 +147,7 @@ ALIASES = {"itself": lambda w: w, "data": lambda w: w.data, "detach": lambda w: 
 @pytest.mark.parametrize("how", ["read", "mmap", "safetensors"])
 @pytest.mark.parametrize("where", [contextlib.nullcontext, block], ids=["outside", "inside"])
 def test_update_of_a_loaded_weight_is_one_launch(tmp_path, where, how, alias):
-    model = nn.Linear(8, 12)
+    model = nn.Linear(SIZE, 3)
     with where():
         state = load(tmp_path / "weights", how, model.state_dict())
         model.load_state_dict(state, assign=True)

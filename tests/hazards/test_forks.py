@@ -10,6 +10,7 @@ from npufuse import forks
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 
+@pytest.mark.once
 def test_child_finds_free_a_lock_that_another_thread_held():
     lock, forgotten = forks.unlocked_in_child(threading.RLock()), threading.RLock()
     holder = threading.Thread(target=lambda: (lock.acquire(), forgotten.acquire()))

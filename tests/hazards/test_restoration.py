@@ -17,6 +17,7 @@ from hazards.harness import as_eager, block, pending, sample
 
 from npufuse.guards import rules
 from npufuse.guards.installation import installation
+from npufuse.guards.patches import Guard
 
 PACKAGES = (
     "torch",
@@ -50,7 +51,7 @@ def test_everything_is_as_it_was_found():
     after, guards = attributes(), len(installation.patches)
     assert after.keys() == before.keys()
     assert [key for key, value in before.items() if after[key] is not value] == []
-    assert sum(value is not before.get(key) for key, value in inside.items()) == guards
+    assert sum(type(value) is Guard for value in inside.values()) == guards
     assert signal.getsignal(signal.SIGINT) is handler
     assert report.launches
 
@@ -118,6 +119,7 @@ def test_guards_kept_after_the_block_still_work():
 
 
 @pytest.mark.parametrize("path", ["torch.Tensor.tolist", "torch.Tensor.__repr__", "threading.Thread.start"])
+@pytest.mark.once
 def test_guard_passes_for_its_original(path):
     def traits(function):
         kinds = isinstance(function, types.FunctionType), isinstance(function, types.MethodDescriptorType)
@@ -133,6 +135,7 @@ def test_guard_passes_for_its_original(path):
     assert pickle.loads(pickled) is original
 
 
+@pytest.mark.once
 def test_signatures_and_bound_methods():
     expected = inspect.signature(threading.Condition().notify)
     with block():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hazards.harness import as_eager, block, run_python, sample
+from hazards.harness import as_eager, block, pending, run_python, sample
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -23,6 +23,7 @@ def torchrun(script, **environment):
     return run_python("-m", "torch.distributed.run", *where, script, GLOO_SOCKET_IFNAME="lo", **environment)
 
 
+@pytest.mark.once
 def test_two_ranks_match_eager_and_share_one_cache(tmp_path):
     result = torchrun(Path(__file__).with_name("with_ranks.py"), EXAMPLE=EXAMPLE, NPUFUSE_CACHE_DIR=tmp_path / "cache")
     lines = re.findall(r"rank (\d): (\w+) agrees with eager.* (\d+) launches", result.stdout)
@@ -46,7 +47,7 @@ def test_autocast_with_a_scaler_that_overflows(dtype):
     for _ in range(3):
         optimizer.zero_grad()
         with torch.autocast("cpu", dtype):
-            hidden = model(sample(4, 8)).relu() * 2
+            hidden = model(pending(4, 8)).relu() * 2
         scaler.scale(hidden.float().sum()).backward()
         scaler.step(optimizer)
         scaler.update()
@@ -69,7 +70,7 @@ CHECKPOINTS = {
 @as_eager
 def test_activation_checkpointing_replays_the_same_dropout(options):
     model, x = network(), sample(4, 8).requires_grad_()
-    checkpoint(model, x * 2 + 1, **options).sum().backward()
+    checkpoint(model, x * pending(4, 8), **options).sum().backward()
     return x.grad, [parameter.grad for parameter in model.parameters()], torch.rand(2)
 
 
@@ -79,9 +80,9 @@ def test_only_one_pass_is_in_a_block(fused_pass):
         torch.manual_seed(0)
         model, x = network(), sample(4, 8).requires_grad_()
         with blocks.get("forward", contextlib.nullcontext)() as first:
-            loss = checkpoint(model, x * 2 + 1, use_reentrant=False).sum()
+            hidden = checkpoint(model, x * pending(4, 8), use_reentrant=False)
         with blocks.get("backward", contextlib.nullcontext)() as second:
-            loss.backward()
+            hidden.backward(pending(4, 8))
         return x.grad, first or second
 
     actual, report = gradient({fused_pass: block})

@@ -11,7 +11,7 @@ import weakref
 
 import pytest
 import torch
-from hazards.harness import block, pending, sample
+from hazards.harness import SIZE, block, pending, sample
 
 import npufuse
 from npufuse.capture.queue import queue
@@ -56,11 +56,11 @@ def test_interleaved_tasks_may_leave_in_any_order():
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt, SystemExit])
 def test_exception_keeps_earlier_updates(error):
-    x = torch.ones(9)
+    x = torch.ones(SIZE)
     with pytest.raises(error), block() as report:
         x.mul_(2).add_(1)
         raise error
-    assert (x.tolist(), report.launches) == ([3] * 9, 1)
+    assert (x.tolist(), report.launches) == ([3] * SIZE, 1)
 
 
 def test_block_ends_even_if_its_flush_raises(monkeypatch):
@@ -100,18 +100,19 @@ def disturbed(action, program):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "preemption"])
+@pytest.mark.once
 def test_signal_at_any_point_loses_no_finished_call(number):
     fusion = block()
 
     def program(watcher):
-        x, done = torch.ones(9), []
+        x, done = torch.ones(SIZE), []
         with contextlib.suppress(KeyboardInterrupt), fusion, contextlib.ExitStack() as stack:
-            done.append(torch.ones(5) * 3)
+            done.append(torch.ones(SIZE + 5) * 3)
             remaining = stack.enter_context(watcher)
             done.append(x * 2)
             done.append(x.add_(1))
             npufuse.flush()
-        assert [tensor.tolist() for tensor in done] == [[3] * 5, [2] * 9, [2] * 9][: len(done)]
+        assert [tensor.tolist() for tensor in done] == [[3] * (SIZE + 5), [2] * SIZE, [2] * SIZE][: len(done)]
         assert (queue.buffers, queue.calls) == ({}, {})
         return remaining
 
@@ -138,15 +139,16 @@ def test_ctrl_c_while_the_guards_go_in_or_come_out(monkeypatch, request):
         assert (mode_count(), "tolist" in vars(torch.Tensor)) == (0, False)
 
 
+@pytest.mark.once
 def test_finalizer_that_flushes_at_any_point_leaves_nothing_stale():
     def program(watcher):
-        x = torch.ones(9)
+        x = torch.ones(SIZE)
         with block():
-            earlier = torch.ones(5) * 3
+            earlier = torch.ones(SIZE + 5) * 3
             with watcher as remaining:
                 result = x * 2
                 x.add_(1)
-                assert (result.tolist(), x.tolist(), earlier.tolist()) == ([2] * 9, [2] * 9, [3] * 5)
+                assert (result.tolist(), x.tolist(), earlier.tolist()) == ([2] * SIZE, [2] * SIZE, [3] * (SIZE + 5))
         return remaining
 
     assert disturbed(npufuse.flush, program) > 50
@@ -166,18 +168,19 @@ def test_decorated_method_and_recursion():
 
 
 def test_a_copy_of_a_model_with_a_decorated_forward_uses_its_own_weights():
-    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()), torch.ones(2, 4)
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()), torch.ones(SIZE, 4)
     model.forward = block()(model.forward)
     twin = copy.deepcopy(model)
     torch.nn.init.zeros_(twin[0].weight)
     torch.nn.init.ones_(twin[0].bias)
-    assert torch.equal(twin(x), torch.ones(2, 4)) and twin.forward.report.launches
+    assert torch.equal(twin(x), torch.ones(SIZE, 4)) and twin.forward.report.launches
 
 
 @pytest.mark.parametrize("scheduler_first", [False, True])
+@pytest.mark.once
 def test_a_step_decorated_in_place_works_with_a_scheduler(scheduler_first):
-    weight = torch.nn.Parameter(torch.ones(4))
-    weight.grad = torch.ones(4)
+    weight = torch.nn.Parameter(torch.ones(SIZE))
+    weight.grad = torch.ones(SIZE)
     optimizer = torch.optim.SGD([weight], lr=1)
     scheduler = scheduler_first and torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
     optimizer.step = block()(optimizer.step)
@@ -185,7 +188,7 @@ def test_a_step_decorated_in_place_works_with_a_scheduler(scheduler_first):
     for _ in range(2):
         optimizer.step()
         scheduler.step()
-    assert weight.tolist() == [-0.5] * 4 and optimizer.step.report.launches == 2
+    assert weight.tolist() == [-0.5] * SIZE and optimizer.step.report.launches == 2
 
 
 def test_decorated_function_may_have_any_keyword():
@@ -227,9 +230,9 @@ def test_abandoned_generator_cleans_up_in_a_block():
         finally:
             x.mul_(2).add_(1)
 
-    x = torch.ones(9)
+    x = torch.ones(SIZE)
     next(steps(x))
-    assert (x.tolist(), steps.report.launches) == ([3] * 9, 1)
+    assert (x.tolist(), steps.report.launches) == ([3] * SIZE, 1)
 
 
 def test_coroutine_is_fused_only_while_it_runs():
@@ -249,9 +252,9 @@ def test_coroutine_is_fused_only_while_it_runs():
         hanging.cancel()
         return await asyncio.gather(finishing, hanging, return_exceptions=True)
 
-    xs = torch.ones(9), torch.ones(9)
+    xs = torch.ones(SIZE), torch.ones(SIZE)
     first, cancelled = asyncio.run(main())
-    assert [tensor.tolist() for tensor in (first, *xs)] == [[3] * 9] * 3
+    assert [tensor.tolist() for tensor in (first, *xs)] == [[3] * SIZE] * 3
     assert isinstance(cancelled, asyncio.CancelledError)
     assert inspect.iscoroutinefunction(compute)
     assert compute.report.launches == 4
@@ -274,7 +277,7 @@ def test_async_generator_is_fused_only_while_it_runs(ending, caplog):
     async def main():
         items = stream(x)
         results = [await anext(items), await items.asend(x), await items.athrow(ValueError())]
-        assert (mode_count(), [result.tolist() for result in results]) == (0, [[3] * 9] * 3)
+        assert (mode_count(), [result.tolist() for result in results]) == (0, [[3] * SIZE] * 3)
         if ending == "exhausted":
             assert [item async for item in items] == []
         elif ending == "closed":
@@ -286,7 +289,7 @@ def test_async_generator_is_fused_only_while_it_runs(ending, caplog):
                 await asyncio.sleep(0)
         return items
 
-    x = torch.ones(9)
+    x = torch.ones(SIZE)
     asyncio.run(main())
-    assert (x.tolist(), stream.report.launches, caplog.text) == ([3] * 9, 4, "")
+    assert (x.tolist(), stream.report.launches, caplog.text) == ([3] * SIZE, 4, "")
     assert inspect.isasyncgenfunction(stream)

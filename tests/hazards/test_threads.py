@@ -124,6 +124,7 @@ def test_guarded_read_needs_no_hand_over(read):
     return worker.result()
 
 
+@pytest.mark.once
 def test_threads_with_blocks_of_their_own_share_an_input_and_an_executor():
     shared, interval = sample(), sys.getswitchinterval()
     expected = (shared * 2 + 1).tolist()

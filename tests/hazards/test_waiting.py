@@ -8,13 +8,13 @@ from queue import SimpleQueue
 
 import pytest
 import torch
-from hazards.harness import block, restart, sample
+from hazards.harness import SIZE, block, restart, sample
 
 from npufuse import Refusal
 from npufuse.backends.cpu.backend import CpuBackend
 from npufuse.engine import builds
 
-PATIENCE = 60
+PATIENCE = 20
 logger = logging.getLogger("npufuse")
 
 
@@ -64,7 +64,7 @@ def has_ended(thread):
 def test_logging_a_pending_tensor_with_a_cold_cache(compiler, handler):
     def program():
         with block():
-            logger.warning("%s", torch.ones(2) * 2 + 1)
+            logger.warning("%s", (torch.ones(SIZE) * 2 + 1)[:2])
 
     compiler.is_slow = False
     assert has_ended(started(program))
@@ -83,13 +83,13 @@ def test_flush_that_logs_while_another_thread_logs_a_pending_tensor(compiler, ha
 
     def program():
         with block():
-            results.append(x * 2 + 1)
+            results.append((x * 2 + 1)[:2])
             formatting.get(timeout=PATIENCE)
 
     def failing_build(*_):
         raise builds.BuildError("no compiler")
 
-    x, results, formatting, flushing, report = torch.ones(2), [], SimpleQueue(), SimpleQueue(), builds.report_failure
+    x, results, formatting, flushing, report = torch.ones(SIZE), [], SimpleQueue(), SimpleQueue(), builds.report_failure
     monkeypatch.setattr(CpuBackend, "build", failing_build)
     monkeypatch.setattr(builds, "report_failure", lambda *cause: (flushing.put(None), report(*cause)))
     threads = [started(program), started(lambda: logger.warning("%s", Late()))]
@@ -106,7 +106,7 @@ def test_warm_block_runs_while_another_thread_waits_for_a_compiler(compiler):
     x, outcomes, compiler.is_slow = sample(), [], False
     run(lambda x: x * 2 + 1)
     compiler.is_slow = True
-    cold = started(lambda: run(lambda x: x * 2))
+    cold = started(lambda: run(lambda x: x * x * 2))
     compiler.begun.get(timeout=PATIENCE)
     assert has_ended(started(lambda: run(lambda x: x * 2 + 1)))
     compiler.may_end.put(None)
@@ -124,24 +124,25 @@ def signal_during_the_build(compiler, request, number, handle):
 @pytest.mark.parametrize("read", [lambda result: result.tolist(), lambda _: None], ids=["at a read", "at the end"])
 def test_ctrl_c_ends_the_wait_and_loses_nothing(compiler, request, read):
     signal_during_the_build(compiler, request, signal.SIGINT, signal.default_int_handler)
-    x, y = torch.ones(9), torch.ones(5)
+    x, y = torch.ones(SIZE), torch.ones(SIZE + 5)
     with pytest.raises(KeyboardInterrupt), block() as report:
-        y.mul_(2)
+        y.mul_(4).div_(2)
         result = x * 2 + 1
         read(result)
-    assert (result.tolist(), y.tolist()) == ([3] * 9, [2] * 5)
+    assert (result.tolist(), y.tolist()) == ([3] * SIZE, [2] * (SIZE + 5))
     assert {reason for _, reason in report.fallbacks} == {Refusal.STILL_BUILDING}
 
 
 def test_signal_that_is_only_handled_changes_nothing(compiler, request):
     signal_during_the_build(compiler, request, signal.SIGUSR1, lambda *_: compiler.may_end.put(None))
-    x = torch.ones(9)
+    x = torch.ones(SIZE)
     with block() as report:
         result = x * 2 + 1
-    assert (result.tolist(), report.launches, report.ops_eager) == ([3] * 9, 1, 0)
+    assert (result.tolist(), report.launches, report.ops_eager) == ([3] * SIZE, 1, 0)
     assert report.compile_seconds > 0
 
 
+@pytest.mark.once
 def test_cold_start_gets_one_line(monkeypatch, caplog):
     class Slow:
         def build(self, kernel):
