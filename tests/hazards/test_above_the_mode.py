@@ -129,7 +129,7 @@ def test_branch_is_eagers(program):
 
 
 def test_vector_norm_still_fuses():
-    x = sample(8, 12)
+    x = sample(SIZE // 12, 12)
     with block() as report:
         result = torch.linalg.norm(x * 2, 2, dim=1)
     torch.testing.assert_close(result, torch.linalg.norm(x * 2, 2, dim=1))

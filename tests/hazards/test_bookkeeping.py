@@ -95,7 +95,7 @@ def test_first_gradient_is_taken_over_without_a_copy():
     weight, made = sample().requires_grad_(), []
     weight.register_hook(lambda gradient: made.append(gradient.untyped_storage()))
     with block() as report:
-        (weight * 2).backward(sample())
+        (weight * 2 * 3).backward(sample())
     assert weight.grad.untyped_storage() is made[0]
     assert report.launches
 

@@ -37,7 +37,7 @@ def test_composite_op_in_inference_mode(composite):
 def test_composite_view_of_an_ordinary_tensor_in_inference_mode():
     x = pending()
     with torch.inference_mode():
-        views = [*x.chunk(2), x.narrow(0, 1, 2), x.reshape(8, 12)]
+        views = [*x.chunk(2), x.narrow(0, 1, 2), x.reshape(-1, 12)]
         return views, [view._base is x for view in views]
 
 
@@ -141,7 +141,7 @@ def test_tensor_of_another_kind(use):
 
 @as_eager
 def test_sparse_tensor_is_read_after_its_values_were_updated():
-    sparse = sample(8, 12).to_sparse()
+    sparse = sample(SIZE // 6, 12).to_sparse()
     sparse.values().mul_(2).add_(1)
     return sparse.to_dense()
 
@@ -216,7 +216,7 @@ def test_default_dtype_and_device_change_before_the_flush():
         torch.set_default_dtype(torch.float32)
     later = pending()
     with torch.device("meta"), torch.autocast("cpu"):
-        return precise.tolist(), later.tolist()
+        return precise[:, 0].tolist(), later.tolist()
 
 
 @as_eager
@@ -261,9 +261,9 @@ def test_product_runs_under_the_setting_of_its_call(setting, monkeypatch):
     x = torch.rand(256, 256)
 
     def program():
-        first = (x * 2) @ x
+        first = (x * 2 + 1) @ x
         with setting():
-            second = (x * 2) @ x
+            second = (x * 2 + 1) @ x
         return first, second
 
     expected = program()

@@ -25,6 +25,7 @@ def is_filled(tensor):
     return all(number == number for number in torch._C.TensorBase.tolist(tensor))
 
 
+@pytest.mark.once
 def test_nested_block_sees_pending_results_and_adds_to_the_outer_report():
     x = sample()
     with block() as outer:
@@ -235,6 +236,7 @@ def test_abandoned_generator_cleans_up_in_a_block():
     assert (x.tolist(), steps.report.launches) == ([3] * SIZE, 1)
 
 
+@pytest.mark.once
 def test_coroutine_is_fused_only_while_it_runs():
     @block()
     async def compute(x, pause):
@@ -261,6 +263,7 @@ def test_coroutine_is_fused_only_while_it_runs():
 
 
 @pytest.mark.parametrize("ending", ["exhausted", "closed", "dropped", "left to the loop"])
+@pytest.mark.once
 def test_async_generator_is_fused_only_while_it_runs(ending, caplog):
     @block()
     async def stream(x):

@@ -175,6 +175,7 @@ def test_build_worker_never_waits_for_a_flush():
     assert report.launches == 1
 
 
+@pytest.mark.once
 def test_flush_may_log_to_the_queue_that_caused_it(monkeypatch):
     handler, prepare = QueueHandler(queue.Queue()), builds.finish
     logger = logging.Logger("queued")
@@ -183,7 +184,7 @@ def test_flush_may_log_to_the_queue_that_caused_it(monkeypatch):
 
     def program():
         with block():
-            result = pending(13, 17, 3)
+            result = pending(SIZE // 3, 17, 3)
             logger.warning("from the program")
             return result
 

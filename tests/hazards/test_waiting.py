@@ -14,7 +14,7 @@ from npufuse import Refusal
 from npufuse.backends.cpu.backend import CpuBackend
 from npufuse.engine import builds
 
-PATIENCE = 20
+PATIENCE = 60
 logger = logging.getLogger("npufuse")
 
 

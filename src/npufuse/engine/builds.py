@@ -20,6 +20,7 @@ from npufuse.ir.kernel import Kernel
 
 MAX_PROGRAMS = 2048
 PATIENCE_SECONDS = 5.0  # Once a process has waited this long for compilers in all, it says so.
+_SIGNAL_SECONDS = 0.1  # A signal that reaches another thread, or comes just before a wait, does not cut that short.
 
 
 class Waiting(Enum):
@@ -66,13 +67,12 @@ class Build:
         while self._waiters:
             self._waiters.pop().put(None)
 
-    def wait(self, seconds: float | None = None) -> bool:
-        """Whether it has ended. The future's own wait takes a `Condition`, which counts as handing tensors over."""
+    def wait(self, seconds: float) -> None:
+        """The future's own wait takes a `Condition`, which counts as handing tensors over."""
         self._waiters.append(woken := SimpleQueue())
         if not self.has_ended:
             with suppress(Empty):
                 woken.get(timeout=seconds)
-        return self.has_ended
 
     def count_compile(self) -> int:
         """1 the first time that it is asked after a compiler has built the kernel."""
@@ -108,10 +108,11 @@ class _Progress:
 
     def wait(self, build: Build) -> None:
         start = perf_counter()
-        if not (build.wait(max(PATIENCE_SECONDS - self.seconds, 0)) or self.is_announced):
-            self.is_announced = True
-            logger.warning("npufuse is compiling kernels for this program. They are cached on disk for later runs.")
-        build.wait()
+        while not build.has_ended:
+            if not self.is_announced and self.seconds + perf_counter() - start >= PATIENCE_SECONDS:
+                self.is_announced = True
+                logger.warning("npufuse is compiling kernels for this program. They are cached on disk for later runs.")
+            build.wait(_SIGNAL_SECONDS)
         self.seconds += perf_counter() - start
 
 
