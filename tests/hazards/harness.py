@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import npufuse
 from npufuse.api import scope
@@ -94,6 +95,16 @@ def raised(action):
     except Exception as error:
         return type(error), str(error)
     raise AssertionError("nothing was raised")
+
+
+class Log(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.ops.append(str(func))
+        return func(*args, **(kwargs or {}))
 
 
 def restart():

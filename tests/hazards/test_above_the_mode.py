@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from hazards.harness import as_eager, block, outcome, pending, sample, whole
+from hazards.harness import SIZE, as_eager, block, outcome, pending, sample, whole
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.quasirandom import SobolEngine

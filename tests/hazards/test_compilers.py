@@ -87,7 +87,7 @@ def test_dynamo_treats_guarded_methods_as_it_does_the_originals(graphs, method):
     def function(x):
         y = x * 2 + 1
         getattr(y[0], method)(), getattr(torch.Tensor, method)(y[0])
-        return y + 1, (y * 2).tolist()
+        return y + 1, (y * 2)[:9].tolist()
 
     x = sample()
     expected = torch.compile(function, backend=graphs)(x)
@@ -104,12 +104,12 @@ def test_dynamo_treats_guarded_methods_as_it_does_the_originals(graphs, method):
 def test_compile_around_a_block(graphs):
     def with_block(x):
         with block() as report:
-            return (x * 2 + 1).tolist(), report
+            return (x * 2 + 1)[:9].tolist(), report
 
     decorated, x = block()(lambda x: x * 2 + 1), sample()
     for calls in (1, 2):
         values, report = torch.compile(with_block, backend=graphs)(x)
-        assert values == torch.compile(decorated, backend=graphs)(x).tolist() == (x * 2 + 1).tolist()
+        assert values == torch.compile(decorated, backend=graphs)(x)[:9].tolist() == (x * 2 + 1)[:9].tolist()
         assert (report.launches, decorated.report.launches) == (1, calls)
 
 

@@ -5,9 +5,8 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from hazards.harness import SIZE, as_eager, block, pending, raised, sample
+from hazards.harness import SIZE, Log, as_eager, block, pending, raised, sample
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -144,16 +143,6 @@ def test_sparse_tensor_is_read_after_its_values_were_updated():
     sparse = sample(SIZE // 6, 12).to_sparse()
     sparse.values().mul_(2).add_(1)
     return sparse.to_dense()
-
-
-class Log(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.ops = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.ops.append(str(func))
-        return func(*args, **(kwargs or {}))
 
 
 @as_eager

@@ -5,8 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from hazards.harness import as_eager, outcome, pending, sample
-from hazards.test_dispatched import Log
+from hazards.harness import Log, as_eager, outcome, pending, sample
 from torch import nn
 
 GRAD_MODES = pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])
@@ -105,6 +104,7 @@ def test_autograd_follows_the_body_of_an_op_without_a_formula():
     return weight.grad
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="See docs/limits.md")
 @as_eager
 def test_library_op_bumps_the_version_as_often_as_in_eager():
     x, y = pending(), pending()

@@ -18,7 +18,7 @@ forks.reset_in_child(_waiters.clear)
 
 def is_flushing() -> bool:
     """Whether this thread is in a flush, and not in one of its waits."""
-    return builds.this_thread.waiting is not Waiting.HERE
+    return logs.this_thread.is_awaited
 
 
 def is_left_to_another(context: Context) -> bool:

@@ -3,9 +3,9 @@
 import logging
 import os
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from functools import cache, lru_cache
 from queue import Empty, SimpleQueue
@@ -128,6 +128,16 @@ def finish(builds: Collection[Build]) -> None:
         for build in late:
             _progress.wait(build)
     logs.release()
+
+
+@contextmanager
+def waiting_here() -> Iterator[None]:
+    """A context for work that has begun to change things, and so cannot raise `Unbuilt` to be tried again."""
+    before, this_thread.waiting = this_thread.waiting, Waiting.HERE
+    try:
+        yield
+    finally:
+        this_thread.waiting = before
 
 
 _warned: set[tuple[str, type]] = set()
