@@ -74,7 +74,7 @@ class NativeHost(Host):
     backend: CpuBackend
 
     def prepare_write(self, storage: torch.UntypedStorage, nbytes: int) -> None:
-        if nbytes >= MIN_POOLED_BYTES and self.backend.runtime and not isinstance(storage, int):
+        if nbytes >= MIN_POOLED_BYTES and self.backend.runtime:
             self.backend.runtime.pool.adopt(storage)
 
     def draw_mask(self, mask: torch.Tensor, p: float, generator: torch.Generator | None = None) -> bool:

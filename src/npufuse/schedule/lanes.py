@@ -9,7 +9,7 @@ from npufuse.schedule.assemble import KernelCall
 T = TypeVar("T")
 
 SHORT_KEPT = 4
-SHORT_REDUCED = 8  # Each row also costs a reduction across the lanes, and all that follows from it.
+SHORT_REDUCED = 6  # Each row also costs a reduction across the lanes, and all that follows from it.
 LONG = 16
 MAX_STRIDE = 8  # Beyond this, a vector along the other axis would use little of the cache lines that it touches.
 

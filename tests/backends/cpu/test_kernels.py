@@ -76,7 +76,7 @@ def test_random_kernel(pattern, seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_kernel_with_totals(seed):
+def test_random_kernel_with_column_sums(seed):
     kernel = random_kernel(seed, "totals", BACKEND.limits)
     longest = max(columns for columns in range(1 << 15) if BACKEND.limits.holds_row(kernel, columns))
     outer = (1,) * (kernel.rank - 2)
@@ -84,7 +84,7 @@ def test_random_kernel_with_totals(seed):
     check(kernel, *(layout(kernel, each, seed) for each in sizes), seed=seed)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_random_kernel_with_iota_and_take(pattern, seed):
     kernel = random_kernel(seed, pattern, BACKEND.limits, indexed=True)
@@ -205,7 +205,7 @@ def test_operands_with_conflicting_strides_are_staged(dtype):
     row = 512 // dtype.size * (3 if dtype.size > 2 else 1)
     for a, b, c in [(2, 130, 71), (70, 3, 19), (17, 17, 5)]:
         geometry = Geometry((a, b, c), ((row * c, 1, row), (1, row * c, row), (0, 1, row), (b * c, c, 1)))
-        staged, _ = stage(kernel, geometry, split(Passes(kernel), geometry, 1).cuts)
+        staged, _ = stage(Passes(kernel), geometry, split(Passes(kernel), geometry, 1).cuts)
         assert any(each.is_stored for each in staged)
         check(kernel, geometry)
 

@@ -1,6 +1,7 @@
 """The pool that gives large results memory that is already mapped."""
 
 import io
+import os
 import random
 import resource
 from concurrent.futures import ThreadPoolExecutor
@@ -57,6 +58,20 @@ def test_blocks_never_overlap_and_little_stays_idle(pool):
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(churn, range(2)))
     assert 0 < pool.idle_bytes() <= 44 * MIB + 2 * 13 * 41 * MIB // 5
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_has_a_pool_of_its_own(pool):
+    kept = adopted(pool, 4 * LARGE)
+    kept[:9] = 1
+    if (child := os.fork()) == 0:
+        address = kept.data_ptr()
+        del kept
+        reused = adopted(pool, 4 * LARGE)
+        reused[:9] = 2
+        os._exit(not (address % resource.getpagesize() == reused.data_ptr() % resource.getpagesize() == 0))
+    assert os.waitpid(child, 0)[1] == 0
+    assert kept[:9].tolist() == [1] * 9
 
 
 def test_a_pooled_result_is_an_ordinary_tensor(monkeypatch):

@@ -45,7 +45,11 @@ def indexed():
     for dtype, steps in [(I32, "s1"), (I64, "1s")]:
         places = builder.iota(dtype, steps)
         builder.output(places, "s1")
-        builder.output(builder.take(F32, "s0", builder.op("and", places, builder.const(15, dtype))), "s1")
+        wrapped = builder.op("and", places, builder.const(15, dtype))
+        builder.output(builder.take(F32, "s0", wrapped), "s1")
+    along = builder.op("and", builder.iota(I32, "01"), builder.const(15, I32))
+    for dtype in (U8, BF16, F32):
+        builder.output(builder.take(dtype, "s0", builder.op("sub", builder.const(15, I32), along)), "s1")
     return builder.kernel()
 
 

@@ -58,7 +58,9 @@ class Passes:
         self.walked = self.loaded | {store.operand for store in kernel.outputs}  # All but iotas and tables.
         self.in_order = self._plan_passes()
         self.shares_rows = not kernel.column_sums  # Otherwise threads that cooperate take whole rows.
+        # Several short rows then go through each pass together, and their per-row values share a vector.
         self.batches_rows = len(self.in_order) > 1 and self.swept[0] > 0 and not self.has_columns
+        self.batches_rows &= not any(kernel.body[v].prim == "take" and kernel.depths[v] for v in self.per_row)
         for each in self.in_order:
             each.ways = self._count_ways(each)
         self.prefetched = self._find_prefetched()
@@ -83,22 +85,16 @@ class Passes:
         """Roughly the additions that one point of the loop nest is worth."""
         return sum(self._cost(each.values) + 2 * len(self._roots(each)) for each in self.in_order)
 
-    @cached_property
-    def of_each_row(self) -> list[int]:
-        """The per-row values that change from one row to the next."""
-        return [value for value in sorted(self.per_row) if self.kernel.spans[value].bit_length() == self.swept[0]]
+    def row_values(self, depth: int) -> list[int]:
+        """The per-row values that `depth` passes make known, less those that many rows have in common."""
+        spans, depths = self.kernel.spans, self.kernel.depths
+        return [v for v in sorted(self.per_row) if depths[v] == depth and spans[v].bit_length() == self.swept[0]]
 
-    @cached_property
-    def kept_rows(self) -> dict[int, int]:
-        """Those of them that a later pass reads, and the pass in whose loop over the rows each becomes known."""
-        body, depths = self.kernel.body, self.kernel.depths
-        known_in = {value: max(depths[value] - 1, 0) for value in self.of_each_row}
-        reads = [(store.value, len(self.in_order) - 1) for store in self.final_stores]
-        reads += [(arg, number) for value, number in known_in.items() for arg in body[value].args]
-        for number, each in enumerate(self.in_order):
-            reads += [(root, number) for root in self._roots(each)]
-            reads += [(arg, number) for value in self.needed(each.values, self.per_element) for arg in body[value].args]
-        return {value: known_in[value] for value, number in sorted(reads) if known_in.get(value, number) < number}
+    def rows_read_by(self, each: Pass) -> list[int]:
+        """Those of them that a pass takes as input, even if it has to compute again what it would have fetched."""
+        body = self.kernel.body
+        read = set(self._roots(each)).union(*(body[value].args for value in self.needed(each.values, self.per_element)))
+        return [value for depth in range(len(self.in_order)) for value in self.row_values(depth) if value in read]
 
     def needed(self, roots: Iterable[int], among: Collection[int], given: Collection[int] = ()) -> list[int]:
         """The members of `among` that it takes to compute `roots`, in program order. `given` ones need no others."""
@@ -156,7 +152,9 @@ class Passes:
         return self._cost(self.needed([value], self.per_element, saved)) >= _WORTH_KEEPING
 
     def _count_ways(self, each: Pass) -> int:
-        if any(self.kernel.operands[operand].strides[-1] is Stride.ANY for operand in self.walked):
+        body, spans = self.kernel.body, self.kernel.spans
+        is_strided = any(self.kernel.operands[operand].strides[-1] is Stride.ANY for operand in self.walked)
+        if is_strided or any(body[v].prim == "take" and spans[body[v].args[0]] >> self.last for v in each.values):
             return 1
         work = self._cost(set(each.values) - each.fetched) + len(each.fetched)
         choices = (2,) if work < _LIGHT and not each.reductions else (4, 2)

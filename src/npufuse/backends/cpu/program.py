@@ -65,7 +65,7 @@ class CpuProgram:
     def _plan_job(self, geometry: Geometry, threads: int) -> _Job:
         passes = self._passes
         threads, cuts, shared_axis = split(passes, geometry, threads)
-        staged, seen_strides = stage(passes.kernel, geometry, cuts) if self._is_strided else ([], [])
+        staged, seen_strides = stage(passes, geometry, cuts) if self._is_strided else ([], [])
         fields = [0, threads > 1, shared_axis, math.prod(cuts), len(staged), hints.streams(passes, geometry)]
         tables: list[Sequence[int]] = [geometry.sizes, cuts, hints.leads(passes, geometry, cuts), *geometry.strides]
         for table in [*tables, *seen_strides, *staged] if staged else tables:

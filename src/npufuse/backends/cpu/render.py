@@ -1,14 +1,14 @@
 """Writes a kernel as vector C: a plain loop nest over one box, which knows nothing of threads."""
 
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import reduce
 
 from npufuse.backends.cpu.passes import Pass
 from npufuse.backends.cpu.text import SUFFIXES, Text
 from npufuse.backends.cpu.width import Width, width
 from npufuse.ir.kernel import Kernel, Stride
-from npufuse.ir.prims import F64, Kind, of_kind
+from npufuse.ir.prims import F16, F32, F64, I32, I64, Kind, of_kind
 
 _ELEMENTARY = of_kind(Kind.ELEMENTARY) | {"fmod"}  # What include/elementary.h has.
 
@@ -39,8 +39,7 @@ class _Renderer(Text):
                 elif passes.batches_rows:
                     self._batched_row_passes()
                 else:
-                    for number in range(len(passes.in_order)):
-                        self._row_pass(number)
+                    self._row_passes()
             self._store_column_sums()
         return str(self)
 
@@ -111,40 +110,62 @@ class _Renderer(Text):
                 for operand, _ in self.kernel.column_sums:
                     self.write(operand, f"lanes_sum_f32(sums[j].of{operand})")
 
-    def _batched_row_passes(self) -> None:
-        """Takes several short rows through each pass, so that one row's work hides the wait for another's result."""
-        passes, axis = self.passes, self.passes.swept[0] - 1
-        for value in passes.kept_rows:
-            self.line(f"{self.type(value)} kept{value}[MAX_BATCH];")
-        with self.block(f"for (int64_t first = 0; first < n{axis}; first += batch)"):
-            for number in range(len(passes.in_order)):
-                with self.block(
-                    f"for (int64_t b = 0, i{axis} = first; b < batch && i{axis} < n{axis}; b++, i{axis}++)"
-                ):
-                    if not number:
-                        self.define(value for value in passes.of_each_row if not self.kernel.depths[value])
-                    for value, known_in in passes.kept_rows.items():
-                        if known_in < number:
-                            self.assign(value, f"kept{value}[b]")
-                    self._row_pass(number)
-                    for value, known_in in passes.kept_rows.items():
-                        if known_in == number:
-                            self.line(f"kept{value}[b] = v{value};")
+    def _row_passes(self) -> None:
+        for depth, each in enumerate(self.passes.in_order, 1):
+            self._row_pass(each)
+            self.define(value for value in self.passes.row_values(depth) if value not in each.reductions)
+        self._final_stores()
 
-    def _row_pass(self, number: int) -> None:
-        passes, each = self.passes, self.passes.in_order[number]
+    def _batched_row_passes(self) -> None:
+        """One row's work hides the wait for another's reduction. Between passes, lane b of a value is row b's."""
+        passes, axis = self.passes, self.passes.swept[0] - 1
+        values = [value for depth in range(len(passes.in_order) + 1) for value in passes.row_values(depth)]
+        for value in values:
+            self.line(f"ROWS({SUFFIXES[self.kernel.body[value].dtype]}, {self._lane_suffix(value)}) r{value} = {{0}};")
+        with self.block(f"for (int64_t first = 0; first < n{axis}; first += batch)"):
+            for depth, each in enumerate(passes.in_order, 1):
+                given = passes.row_values(0) if depth == 1 else []
+                with self._batch_loop([] if depth == 1 else passes.rows_read_by(each)):
+                    self.define(given)
+                    self._row_pass(each)
+                    for value in (*given, *each.reductions):
+                        self.line(f"SET_ROW(r{value}, b, v{value});")
+                for value in (*given, *each.reductions):
+                    self.assign(value, f"r{value}.all")
+                for value in passes.row_values(depth):
+                    if value not in each.reductions:
+                        self.assign(value, f"r{value}.all = {self.expression(value)}")
+            if passes.final_stores:
+                with self._batch_loop(sorted({store.value for store in passes.final_stores}.intersection(values))):
+                    self._final_stores()
+
+    @contextmanager
+    def _batch_loop(self, read: list[int]) -> Iterator[None]:
+        i, n = (f"{name}{self.passes.swept[0] - 1}" for name in "in")
+        with self.block(f"for (int64_t b = 0, {i} = first; b < batch && {i} < {n}; b++, {i}++)"):
+            for value in read:
+                self.assign(value, f"splat_{self._lane_suffix(value)}(r{value}.lane[b])")
+            yield
+
+    def _lane_suffix(self, value: int) -> str:
+        """The type of a lane of the value's vector."""
+        dtype = self.kernel.body[value].dtype
+        return SUFFIXES[dtype if dtype in (F16, F32, F64, I64) else I32]
+
+    def _row_pass(self, each: Pass) -> None:
         for value in each.reductions:
             self.line(f"accumulator_{self.reduction(value)} a{value} = start_{self.reduction(value)}();")
         self._sweep(each)
-        for value in each.reductions if passes.shares_rows else ():
+        for value in each.reductions if self.passes.shares_rows else ():
             self.line(f"MERGE_ROW(box, a{value}, merge_{self.reduction(value)});")
-        self.define(value for value in sorted(passes.per_row) if self.kernel.depths[value] == number + 1)
-        if each is passes.in_order[-1]:
-            self._final_stores()
+        self.define(each.reductions)
 
     def _column_passes(self) -> None:
         for depth, each in enumerate(self.passes.in_order):
             self._between_column_passes(depth, each.reductions)
+            if each.reductions:
+                with self.block(f"if (n{self.last} <= LANES)", " else"):
+                    self._sweep_one_vector(each)
             self._sweep(each)
             for value in each.reductions:
                 self.line(f"MERGE_COLUMNS(box, columns->a{value}, n{self.last}, merge_{self.reduction(value)});")
@@ -171,11 +192,28 @@ class _Renderer(Text):
             if is_final:
                 self._final_stores()
 
-    def _sweep(self, each: Pass) -> None:
+    def _sweep_one_vector(self, each: Pass) -> None:
+        """Down so few columns, each row would wait for the last one's accumulators to come back from memory."""
+        self.line(f"const int64_t i{self.last} = 0, j = 0;")
+        self.line(f"const tail_t t = tail(n{self.last});")
+        for value in each.reductions:
+            self.line(f"__auto_type a{value} = columns->a{value}[0];")
+        self.accumulates_in_memory = False
+        with self._swept_loops(each):
+            self._vectors(each, 1)
+        self.accumulates_in_memory = True
+        for value in each.reductions:
+            self.line(f"columns->a{value}[0] = a{value};")
+
+    def _swept_loops(self, each: Pass) -> AbstractContextManager[None]:
         passes = self.passes
         # What stands in for a fetched value when the row does not fit may need values from the outer loops.
         hoisted = [value for value in passes.needed(each.values, passes.per_element) if not self.is_innermost(value)]
-        with self.block(), self._loops(range(passes.swept[0], self.last), hoisted):
+        return self._loops(range(passes.swept[0], self.last), hoisted)
+
+    def _sweep(self, each: Pass) -> None:
+        passes = self.passes
+        with self.block(), self._swept_loops(each):
             if each.saved or each.fetched:
                 first = "b" if passes.batches_rows else "0"
                 run = reduce(lambda outer, axis: f"({outer} * n{axis} + i{axis})", passes.swept[:-1], first)
@@ -219,14 +257,14 @@ class _Renderer(Text):
             for value in each.saved:
                 self.line(f"if (row_fits) run[{self.slot}].v{value} = {self.name(value)};")
             for operand, value in each.column_sums:
-                total = f"sums[{self.slot}].of{operand}"
-                self.line(f"{total} = fold_sum_f32({total}, {self.name(value)}, FULL_TAIL);")
+                column = f"sums[{self.slot}].of{operand}"
+                self.line(f"{column} = fold_sum_f32({column}, {self.name(value)}, FULL_TAIL);")
         for store in each.stores:
             for _ in self.ways(ways):
                 self.write(store.operand, self.name(store.value))
         for operand in each.prefetched:
-            with self.block("if (!streams)" if operand in self.passes.streamed else ""):
-                self.line(f"PREFETCH({self.address(operand)} + lead{operand}, {ways});")
+            prefetch = f"PREFETCH({self.address(operand)} + lead{operand}, {ways});"
+            self.line(f"if (!streams) {{ {prefetch} }}" if operand in self.passes.streamed else prefetch)
 
     def _fold(self, value: int, ways: int) -> None:
         """A row's vectors are combined in pairs first, but not doubles, whose sum keeps every rounding error."""

@@ -7,9 +7,10 @@ as in most models, all those lines compete for one cache set and each is fetched
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from npufuse.backends.cpu.passes import Passes
 from npufuse.backends.cpu.split import GRANULE
 from npufuse.backends.sizes import divide_up, round_up
-from npufuse.ir.kernel import Geometry, Kernel, Stride
+from npufuse.ir.kernel import Geometry, Stride
 
 STAGING_BYTES = 256 << 10  # As in include/launch.c.
 _LINE_BYTES = 64
@@ -26,19 +27,18 @@ class Staged(NamedTuple):
     is_stored: bool
 
 
-def stage(kernel: Kernel, geometry: Geometry, cuts: Sequence[int]) -> tuple[list[Staged], list[Sequence[int]]]:
+def stage(passes: Passes, geometry: Geometry, cuts: Sequence[int]) -> tuple[list[Staged], list[Sequence[int]]]:
     """The operands to stage, and the strides with which the kernel then sees every operand."""
+    kernel = passes.kernel
     tile = [divide_up(size, pieces) for size, pieces in zip(geometry.sizes, cuts, strict=True)]
     tile[-1] = round_up(tile[-1], GRANULE)
-    loaded = {instr.slot for instr in kernel.body if instr.prim == "load"}
     stored = {store.operand for store in kernel.stores}
     staged: list[Staged] = []
     seen: list[Sequence[int]] = list(geometry.strides)
     offset = 0
     for index, (dtype, steps) in enumerate(kernel.operands):
-        if any(kernel.reduced) or steps[-1] is not Stride.ANY or steps.count(Stride.UNIT) != 1:
-            continue
-        if index not in loaded | stored:  # It is an iota or a table.
+        is_transposed = steps[-1] is Stride.ANY and steps.count(Stride.UNIT) == 1
+        if any(kernel.reduced) or not is_transposed or index not in passes.walked:
             continue
         dense_axis = steps.index(Stride.UNIT)
         lines = divide_up(tile[dense_axis] * dtype.size, _LINE_BYTES)
@@ -50,7 +50,7 @@ def stage(kernel: Kernel, geometry: Geometry, cuts: Sequence[int]) -> tuple[list
             if steps[axis] is Stride.ANY:
                 strides[axis], extent = extent, extent * tile[axis]
         if offset + extent * dtype.size <= STAGING_BYTES:
-            staged.append(Staged(index, offset, dense_axis, index in loaded, index in stored))
+            staged.append(Staged(index, offset, dense_axis, index in passes.loaded, index in stored))
             seen[index] = strides
             offset += extent * dtype.size
     return staged, seen

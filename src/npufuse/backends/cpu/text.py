@@ -20,6 +20,7 @@ class Text:
         self.kernel, self.passes, self.last = kernel, Passes(kernel), kernel.rank - 1
         self.way = 0  # Which of the vectors that the innermost loop takes at a time is being written.
         self.tail = "t"  # The live lanes, in the loop that is being written.
+        self.accumulates_in_memory = self.passes.has_columns
         self._roundings = roundings(kernel)
         self._lines: list[str] = []
         self._indent = 0
@@ -58,7 +59,7 @@ class Text:
         if steps[-1] is Stride.ANY:
             self.line(f"scatter_{suffix}({address}, s{operand}_{self.last}, {value}, {self.tail});")
         elif operand in self.passes.streamed:
-            self.line(f"stream_{suffix}({address}, {value}, {self.tail}, streams && {self.tail} == FULL_TAIL);")
+            self.line(f"stream_{suffix}({address}, {value}, {self.tail}, streams);")
         else:
             self.line(f"store_{suffix}({address}, {value}, {self.tail if steps[-1] else 'tail(1)'});")
 
@@ -125,7 +126,7 @@ class Text:
         return f"{instr.prim.removeprefix('reduce_')}_{SUFFIXES[instr.dtype]}"
 
     def accumulator(self, value: int) -> str:
-        return f"columns->a{value}[{self.slot}]" if self.passes.has_columns else f"a{value}"
+        return f"columns->a{value}[{self.slot}]" if self.accumulates_in_memory else f"a{value}"
 
     def is_innermost(self, value: int) -> bool:
         return bool(self.kernel.spans[value] >> self.last)

@@ -227,7 +227,7 @@ PACKED_ACCESS(64)
     VECTOR_FN void store_##T(s_##T* p, v_##T v, tail_t t) { write##B((raw##B*)p, pack, t); }                 \
     VECTOR_FN void stream_##T(s_##T* p, v_##T v, tail_t t, int is_wanted) {                                  \
         packed##B r = pack;                                                                                  \
-        if (!(is_wanted && STREAMED(p, r))) write##B((raw##B*)p, r, t);                                      \
+        if (!(is_wanted && t == FULL_TAIL && STREAMED(p, r))) write##B((raw##B*)p, r, t);                    \
     }                                                                                                        \
     VECTOR_FN void scatter_##T(s_##T* p, int64_t stride, v_##T v, tail_t t) {                                \
         scatter##B((raw##B*)p, stride, pack, t);                                                             \

@@ -1,10 +1,10 @@
 // Running results of reductions. For each NAME, such as sum_f32 or max_i64, there is:
 //
-//   accumulator_NAME                 the accumulator, with one running result per lane
+//   accumulator_NAME           the accumulator, with one running result per lane
 //   start_NAME()               an empty one
-//   fold_NAME(total, v, t)     takes in the live lanes of a vector
-//   lanes_NAME(total)          each lane's own result, for a column reduction
-//   across_NAME(total)         the result over all lanes, in every lane, for a row reduction
+//   fold_NAME(state, v, t)     takes in the live lanes of a vector
+//   lanes_NAME(state)          each lane's own result, for a column reduction
+//   across_NAME(state)         the result over all lanes, in every lane, for a row reduction
 //   merge_NAME                 how the runtime combines the accumulators of several threads
 #pragma once
 #include "box.h"
@@ -41,29 +41,40 @@ static const int64_t lane_numbers_64[8] = {0, 1, 2, 3, 4, 5, 6, 7};
         if (LANES_OF(v) > 1) v = combine(v, EXCHANGE(v, 1, index));   \
     } while (0)
 
-// Gives every cooperating thread the total of all their rows' parts. The copy lets `total` stay in registers.
-#define MERGE_ROW(box, total, kind)                          \
+// Gives every cooperating thread the result of all their rows' parts. The copy lets `state` stay in registers.
+#define MERGE_ROW(box, state, kind)                          \
     if (__builtin_expect(box->merge != 0, 0)) {              \
-        __typeof__(total) partial = total;                   \
+        __typeof__(state) partial = state;                   \
         box->merge(box, &partial, sizeof partial, kind);     \
-        total = partial;                                     \
+        state = partial;                                     \
     }
 
-#define MERGE_COLUMNS(box, totals, columns, kind) \
-    if (box->merge) box->merge(box, totals, (columns + LANES - 1) / LANES * sizeof *totals, kind)
+#define MERGE_COLUMNS(box, states, columns, kind) \
+    if (box->merge) box->merge(box, states, (columns + LANES - 1) / LANES * sizeof *states, kind)
+
+// A per-row value for each row of a batch, whose rows have at most BATCH_VECTORS between them.
+#define ROWS(T, Lane) union { v_##T all; s_##Lane lane[LANES]; }
+#define SET_ROW(rows, b, v) rows.lane[b] = ((__typeof__(rows)){v}).lane[0]
+#define BATCH_VECTORS 128
+
+// Threads that share each row have parts of different lengths, but must merge in the same order.
+ACCUMULATE int64_t rows_in_batch(int64_t row_vectors, int is_shared) {
+    if (row_vectors * 2 > BATCH_VECTORS || is_shared) return 1;
+    return row_vectors * LANES <= BATCH_VECTORS ? LANES : BATCH_VECTORS / row_vectors;
+}
 
 // A reduction that makes no rounding error, and so needs nothing but a vector of its own type.
 #define EXACT(name, T, combine, identity, index, kind)                                       \
     typedef v_##T accumulator_##name;                                                              \
     static const merge_t merge_##name = kind;                                                \
     ACCUMULATE v_##T start_##name(void) { return splat_##T(identity); }                      \
-    ACCUMULATE v_##T fold_##name(v_##T total, v_##T v, tail_t t) {                           \
-        return combine(live_or_##T(t, v, start_##name()), total);                            \
+    ACCUMULATE v_##T fold_##name(v_##T state, v_##T v, tail_t t) {                           \
+        return combine(live_or_##T(t, v, start_##name()), state);                            \
     }                                                                                        \
-    ACCUMULATE v_##T lanes_##name(v_##T total) { return total; }                             \
-    ACCUMULATE v_##T across_##name(v_##T total) {                                            \
-        BUTTERFLY(total, combine, index);                                                    \
-        return total;                                                                        \
+    ACCUMULATE v_##T lanes_##name(v_##T state) { return state; }                             \
+    ACCUMULATE v_##T across_##name(v_##T state) {                                            \
+        BUTTERFLY(state, combine, index);                                                    \
+        return state;                                                                        \
     }
 
 EXACT(sum_i32, i32, add_i32, 0, v_i32, SUM_I32)
@@ -87,23 +98,23 @@ typedef struct {
     v_f64 sum, error;
 } accumulator_sum_f64;
 
-ACCUMULATE accumulator_sum_f64 add_with_error(accumulator_sum_f64 total, v_f64 v) {
-    const v_f64 sum = total.sum + v, taken = sum - total.sum;
-    return (accumulator_sum_f64){sum, total.error + ((total.sum - (sum - taken)) + (v - taken))};
+ACCUMULATE accumulator_sum_f64 add_with_error(accumulator_sum_f64 state, v_f64 v) {
+    const v_f64 sum = state.sum + v, taken = sum - state.sum;
+    return (accumulator_sum_f64){sum, state.error + ((state.sum - (sum - taken)) + (v - taken))};
 }
 ACCUMULATE accumulator_sum_f64 start_sum_f64(void) { return (accumulator_sum_f64){splat_f64(0), splat_f64(0)}; }
-ACCUMULATE accumulator_sum_f64 fold_sum_f64(accumulator_sum_f64 total, v_f64 v, tail_t t) {
-    return add_with_error(total, live_or_f64(t, v, splat_f64(0)));
+ACCUMULATE accumulator_sum_f64 fold_sum_f64(accumulator_sum_f64 state, v_f64 v, tail_t t) {
+    return add_with_error(state, live_or_f64(t, v, splat_f64(0)));
 }
-ACCUMULATE v_f64 lanes_sum_f64(accumulator_sum_f64 total) {
+ACCUMULATE v_f64 lanes_sum_f64(accumulator_sum_f64 state) {
     // An infinite sum makes its error NaN.
-    return total.sum + where_f64(eq_f64(total.error, total.error), total.error, splat_f64(0));
+    return state.sum + where_f64(eq_f64(state.error, state.error), state.error, splat_f64(0));
 }
-ACCUMULATE v_f64 across_sum_f64(accumulator_sum_f64 total) {
+ACCUMULATE v_f64 across_sum_f64(accumulator_sum_f64 state) {
     accumulator_sum_f64 all = start_sum_f64();
     for (int i = 0; i < LANES; i++) {
-        all = add_with_error(all, splat_f64(total.sum[i]));
-        all.error += total.error[i];
+        all = add_with_error(all, splat_f64(state.sum[i]));
+        all.error += state.error[i];
     }
     return lanes_sum_f64(all);
 }
@@ -111,13 +122,13 @@ ACCUMULATE v_f64 across_sum_f64(accumulator_sum_f64 total) {
 typedef v_f64 accumulator_sum_f32;
 
 ACCUMULATE v_f64 start_sum_f32(void) { return splat_f64(0); }
-ACCUMULATE v_f64 fold_sum_f32(v_f64 total, v_f32 v, tail_t t) {
-    return total + cast_f32_f64(live_or_f32(t, v, splat_f32(0)));
+ACCUMULATE v_f64 fold_sum_f32(v_f64 state, v_f32 v, tail_t t) {
+    return state + cast_f32_f64(live_or_f32(t, v, splat_f32(0)));
 }
-ACCUMULATE v_f32 lanes_sum_f32(v_f64 total) { return cast_f64_f32(total); }
-ACCUMULATE v_f32 across_sum_f32(v_f64 total) {
-    BUTTERFLY(total, add_f64, v_i64);
-    return cast_f64_f32(total);
+ACCUMULATE v_f32 lanes_sum_f32(v_f64 state) { return cast_f64_f32(state); }
+ACCUMULATE v_f32 across_sum_f32(v_f64 state) {
+    BUTTERFLY(state, add_f64, v_i64);
+    return cast_f64_f32(state);
 }
 
 #else
@@ -136,16 +147,16 @@ typedef union {
 
 ACCUMULATE half_f64 add_halves(half_f64 a, half_f64 b) { return a + b; }
 ACCUMULATE accumulator_sum_f32 start_sum_f32(void) { return (accumulator_sum_f32){{0}, {0}}; }
-ACCUMULATE accumulator_sum_f32 fold_sum_f32(accumulator_sum_f32 total, v_f32 v, tail_t t) {
+ACCUMULATE accumulator_sum_f32 fold_sum_f32(accumulator_sum_f32 state, v_f32 v, tail_t t) {
     const doubles_t wide = {__builtin_convertvector(live_or_f32(t, v, splat_f32(0)), whole_f64)};
-    return (accumulator_sum_f32){total.low + wide.halves.low, total.high + wide.halves.high};
+    return (accumulator_sum_f32){state.low + wide.halves.low, state.high + wide.halves.high};
 }
-ACCUMULATE v_f32 lanes_sum_f32(accumulator_sum_f32 total) {
-    const doubles_t wide = {.halves = total};
+ACCUMULATE v_f32 lanes_sum_f32(accumulator_sum_f32 state) {
+    const doubles_t wide = {.halves = state};
     return __builtin_convertvector(wide.whole, v_f32);
 }
-ACCUMULATE v_f32 across_sum_f32(accumulator_sum_f32 total) {
-    half_f64 sum = total.low + total.high;
+ACCUMULATE v_f32 across_sum_f32(accumulator_sum_f32 state) {
+    half_f64 sum = state.low + state.high;
     BUTTERFLY(sum, add_halves, half_i64);
     return splat_f32((float)sum[0]);
 }

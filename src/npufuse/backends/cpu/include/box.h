@@ -8,8 +8,6 @@
 #define GRANULE 16  // The last axis is cut at multiples of this, so that a cut splits no vector.
 #define SCRATCH_BYTES (512 << 10)
 #define COLUMN_SUM_BYTES (256 << 10)  // The end of the scratch, in a kernel that has column sums.
-#define MAX_BATCH 16
-#define BATCH_VECTORS 64  // What the rows of a batch may have between them.
 
 typedef union {
     double real;
@@ -34,9 +32,3 @@ typedef struct box {
     int streams;  // Whether results that are only written bypass the cache.
     int leader;   // Whether this thread writes the combined results.
 } box_t;
-
-// Threads that share each row have parts of different lengths, but must merge in the same order.
-static inline int64_t rows_in_batch(int64_t row_vectors, int is_shared) {
-    if (row_vectors * 2 > BATCH_VECTORS || is_shared) return 1;
-    return row_vectors * MAX_BATCH <= BATCH_VECTORS ? MAX_BATCH : BATCH_VECTORS / row_vectors;
-}
