@@ -104,7 +104,9 @@ class Report:
         if not self.seconds:
             return "None, since the report holds no finished block's time."
         scaled = self.kernel_seconds * (1 + self.bytes_saved / max(self.bytes_moved, 1))
-        return judge(self.shares, (scaled, self.modelled_seconds) if self.times_kernels else ())
+        shares = self.shares
+        doubt = min(self.capture_seconds, shares.rest)  # Capture takes twice its estimate when caches are cold.
+        return judge(shares, (scaled, self.modelled_seconds) if self.times_kernels else (), doubt)
 
     @property
     def advice(self) -> list[str]:

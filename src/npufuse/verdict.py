@@ -58,8 +58,11 @@ def duration(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
 
 
-def judge(shares: Shares, replaced: Sequence[float]) -> str:
-    """replaced: estimates of the seconds of the eager kernels that ours replaced. Empty if ours were not timed."""
+def judge(shares: Shares, replaced: Sequence[float], doubt: float) -> str:
+    """replaced: estimates of the seconds of the eager kernels that ours replaced. Empty if ours were not timed.
+
+    doubt: the seconds of the `rest` that may be overhead too.
+    """
     if not replaced:
         return (
             "None on speed. These are the host's times, and the kernels ran on the simulator or were not waited for."
@@ -67,7 +70,7 @@ def judge(shares: Shares, replaced: Sequence[float]) -> str:
         )
     running = max(sum(shares) - shares.compiling, 1e-9)
     speeds = [(running - shares.kernels - shares.overhead + seconds) / running for seconds in replaced]
-    outcome = _outcome(min(speeds), max(speeds))
+    outcome = _outcome(min(speeds) - doubt / running, max(speeds))
     if shares.compiling >= LEAST_SHARE * sum(shares):
         outcome += f", apart from {duration(shares.compiling)} of waiting for kernels"
     cost = f"for {duration(shares.overhead)} of overhead"
@@ -92,7 +95,7 @@ def _outcome(low: float, high: float) -> str:
         words = "Unclear whether it beats eager"
     else:
         words = f"About eager's speed or {'slower' if may_lose else 'faster'}"
-    return f"{words} (roughly {_span(f'{low:.1f}x', f'{high:.1f}x')} its speed)"
+    return f"{words} (roughly {_span(f'{max(low, 0):.1f}x', f'{high:.1f}x')} its speed)"
 
 
 def _span(low: str, high: str) -> str:

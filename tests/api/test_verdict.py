@@ -43,7 +43,7 @@ def test_saved_bytes_do_not_hide_a_loss():
     made = report(
         kernel_seconds=0.5, capture_seconds=6, bytes_saved=871 << 20, bytes_moved=871 << 19, modelled_seconds=1.5
     )
-    assert made.verdict.startswith("Probably slower than eager (roughly 0.5x")
+    assert made.verdict.startswith("Probably slower than eager") and "to 0.5x its speed" in made.verdict
     assert made.advice[0].startswith("60% was npufuse's overhead") and "MB" not in str(made)
 
 

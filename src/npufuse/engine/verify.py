@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 
 from npufuse.closeness import describe, is_close, largest, tolerance
-from npufuse.engine import builds
 from npufuse.engine.batch import Batch
+from npufuse.engine.builds import waiting_here
 from npufuse.engine.calls import Call, Context
 from npufuse.engine.memory import Memory
-from npufuse.engine.plan import Plan, backend_of
+from npufuse.engine.plan import Plan
 from npufuse.engine.planning import schedule_graph
 from npufuse.engine.replay import call_op, replay, run_eagerly
 from npufuse.engine.wiring import place
@@ -89,11 +89,9 @@ def _first_faulty_op(batch: Batch, memory: Memory) -> _Difference | None:
         nodes = [node for node in graph.nodes if node.call == position]
         part = graph._replace(nodes=nodes, live=set(memory.storages))
         alone = Plan(schedule_graph(part, constants, context.device, context.options), context)
-        for step in alone.schedule.steps:
-            if step.kernel:  # The flush has begun to run, so it can no longer leave the wait to its caller and retry.
-                builds.start(backend_of(step, context), step.kernel).wait()
-        if alone.prepare(context):
-            return None
+        with waiting_here():  # The batch has run, so the flush cannot be tried again.
+            if alone.prepare(context):
+                return None
         alone.run(memory.fork(), batch.numbers, context)
         for view in stores:
             ours, theirs = (each.tensor(place(view, places)).cpu() for each in (memory, eager))
