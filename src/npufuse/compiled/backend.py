@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from npufuse.choices import environment_switch
 from npufuse.compiled.expansions import restore_scaled_updates
 from npufuse.compiled.graph import Caller, CompiledGraph, outside_blocks
-from npufuse.compiled.rewrite import is_view
+from npufuse.compiled.rewrite import IS_ONLY_SAVED, is_view
 from npufuse.lower.options import Options, parse
 from npufuse.lower.registry import overloads
 from npufuse.report import Report
@@ -57,7 +57,7 @@ def _compile(options: Options, caller: Caller, module: GraphModule, _inputs: lis
     return CompiledGraph(module, options, caller).run
 
 
-def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _partition(joint: GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any) -> Any:
     """Splits forward from backward, which may compute cheap values again rather than save them.
 
     The gradient of `max` and its kin goes where the input equals the result. A second computation could differ in the
@@ -69,4 +69,8 @@ def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
                 node = node.all_input_nodes[0]
             if node.op == "call_function":
                 forbid_recomputation(node)
-    return partition(joint, *args, **kwargs)
+    forward, backward = partition(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
+    (outputs,) = forward.graph.output_node().args
+    for node in set(outputs[num_fwd_outputs:]).difference(outputs[:num_fwd_outputs]):
+        node.meta[IS_ONLY_SAVED] = True
+    return forward, backward

@@ -18,6 +18,7 @@ aten: Any = torch.ops.aten
 
 # A key of `Node.meta`: nothing writes to the result, and the caller never sees it, so calls may share one copy of it.
 IS_SHAREABLE = "npufuse_is_shareable"
+IS_ONLY_SAVED = "npufuse_is_only_saved"  # Another: the graph returns it, but only for the backward pass to read.
 
 _UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 # Each of these returns its first argument with one view of it overwritten.
@@ -85,6 +86,7 @@ class _Rewriter:
                 if not (is_write_back(node) and source is first):
                     self.last_read[self.owner[source]] = position
         self.returned = {self.owner[node] for node in self.nodes[-1].all_input_nodes}
+        self.visible = {self.owner[n] for n in self.nodes[-1].all_input_nodes if not n.meta.get(IS_ONLY_SAVED)}
 
         write_backs: list[Any] = [node for node in self.nodes if is_write_back(node)]
         self.mutated = {node.args[0] for node in write_backs}
@@ -129,7 +131,7 @@ class _Rewriter:
             self.emit(_UPDATES[node.target], updated, *args[1:], **kwargs)
             return updated
         copy = self.graph.node_copy(node, self.new.__getitem__)
-        copy.meta[IS_SHAREABLE] = self.owner[node] not in self.returned
+        copy.meta[IS_SHAREABLE] = self.owner[node] not in self.visible
         return copy
 
     def _scatter(self, node: Node) -> Node:
