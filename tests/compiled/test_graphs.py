@@ -22,7 +22,7 @@ def mlp(x, weight, bias):
 @pytest.mark.parametrize("grad", [False, True])
 def test_training_and_inference(backend, grad):
     report = assert_as_eager(mlp, random((6, 8), (16, 8), (16,), grad=grad), backend=backend)
-    assert report.gemms == (6 if grad else 2) and {reason for _, reason in report.fallbacks} <= {npufuse.Refusal.ALONE}
+    assert report.gemms == (6 if grad else 2) and not report.fallbacks
 
 
 def test_inference_mode():
@@ -203,7 +203,7 @@ def test_upsampling_is_not_taken_apart(mode):
     ],
 )
 def test_a_bad_index_raises_as_in_eager(function):
-    run, table = compiled(function), torch.randn(4, 4)
+    run, table = compiled(function, min_numel=0), torch.randn(4, 4)
     good, bad = torch.tensor([0, 3, 1, 2]), torch.tensor([0, 4, 1, 2])
     with pytest.raises((IndexError, RuntimeError)) as expected:
         function(table, bad)

@@ -26,7 +26,7 @@ def check_sample(function, arguments, with_grad, backend):
     expected = outcome(function, inputs, with_grad)
     if isinstance(expected, list):
         torch.compiler.reset()
-        options = {"backend": backend}
+        options = {"backend": backend, "min_numel": 0}
         run = torch.compile(lambda *a, **k: function(*a, **k), backend="npufuse", dynamic=False, options=options)
         for _ in range(2):
             actual = outcome(run, inputs, with_grad)

@@ -36,13 +36,15 @@ def compile_graph(
 ) -> Callable[..., Any]:
     if mode not in (None, "default"):
         raise ValueError(f"mode={mode!r} belongs to Inductor, and means nothing to {_CALLER}.")
-    parsed = parse(options or {}, _CALLER, without=("poison", "enabled"))
+    parsed = on_host = parse(options or {}, _CALLER, without=("poison", "enabled"))
+    if not parsed.fuses_all:  # On the CPU a launch costs less than a dispatch, so even a lone op is better ours.
+        on_host = parse({**(options or {}), "min_numel": 0}, _CALLER, without=("poison", "enabled"))
     if environment_switch("NPUFUSE_DISABLE"):
         return module.forward
     restore_scaled_updates(module)
     is_dynamic = any(isinstance(n.meta.get("example_value"), torch.SymInt) for n in module.graph.nodes)
     with traced_whole(_SHRINKS if is_dynamic else _SHRINKS + _RESIZES):
-        return trace_to_aten(module, inputs, partial(_compile, parsed, Caller()), _partition)
+        return trace_to_aten(module, inputs, partial(_compile, parsed, on_host, Caller()), _partition)
 
 
 def compiled_report(*, reset: bool = False) -> Report:
@@ -53,8 +55,8 @@ def compiled_report(*, reset: bool = False) -> Report:
     return report
 
 
-def _compile(options: Options, caller: Caller, module: GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
-    return CompiledGraph(module, options, caller).run
+def _compile(options: Options, on_host: Options, caller: Caller, module: GraphModule, _: object) -> Callable[..., Any]:
+    return CompiledGraph(module, options, on_host, caller).run
 
 
 def _partition(joint: GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any) -> Any:

@@ -58,8 +58,10 @@ class _Entry(NamedTuple):
 
 
 class CompiledGraph:
-    def __init__(self, module: GraphModule, options: Options, caller: Caller) -> None:
-        self._module, self._options, self._caller = module, options, caller
+    def __init__(self, module: GraphModule, options: Options, on_host: Options, caller: Caller) -> None:
+        """`on_host` replaces `options` if the graph uses no accelerator."""
+        self._module, self._caller, self._accelerators = module, caller, _accelerators(module, options)
+        self._options, self._fuses_all = options if self._accelerators else on_host, options.fuses_all
         self._tasks = tasks_of(rewrite(module.graph), options.source_lines or options.verify)
         self._entries: OrderedDict[Hashable, list[_Entry]] = OrderedDict()
         self._refusal: Refusal | None = None
@@ -74,7 +76,6 @@ class CompiledGraph:
         mutated = {node.args[0] for node in module.graph.nodes if is_write_back(node)}
         self._is_mutated, self._mutates = [node in mutated for node in tensors], bool(mutated)
         self._needs_offsets = reads_storage_layout(module.graph)
-        self._accelerators = _accelerators(module, options)
 
     def run(self, inputs: list[Any]) -> Any:
         """It may empty `inputs`."""
@@ -138,10 +139,10 @@ class CompiledGraph:
     def _record(self, key: Hashable, entry: _Entry, inputs: list[Any], report: Report) -> Any:
         sizes = [size for size in self._others_of(inputs) if type(size) is int]
         # PyTorch's kernels differ from ours in last bits, which deterministic mode does not allow between two calls.
-        must_record = self._options.fuses_all or torch.are_deterministic_algorithms_enabled()
+        must_record = self._fuses_all or torch.are_deterministic_algorithms_enabled()
         if not (must_record or self._new_sizes.should_record(sizes)):
             return self._run_unfused(partial(run_unfused, self._module, self._tasks, inputs), Refusal.NEW_SIZES, report)
-        recording = Recording(self._options, self._refusal)
+        recording = Recording(self._options, self._fuses_all, self._refusal)
         try:
             outputs = recording.run(self._module, self._tasks, inputs)
         finally:

@@ -1,5 +1,6 @@
 """Runs a graph op by op as a block would, but with no mode, and records what ran."""
 
+from math import prod
 from operator import attrgetter
 from time import perf_counter
 from typing import Any
@@ -19,6 +20,7 @@ from npufuse.compiled.steps import KERNELS, Operand, PlanRun, Result, Step, foun
 from npufuse.engine.batch import Batch
 from npufuse.engine.calls import Call, Context
 from npufuse.engine.flush import run_batch
+from npufuse.ir.stage import Vendor
 from npufuse.ir.view import View
 from npufuse.lower.infer import require
 from npufuse.lower.key import describe
@@ -46,9 +48,9 @@ _COUNTS = (
 
 
 class Recording:
-    def __init__(self, options: Options, refusal: Refusal | None) -> None:
+    def __init__(self, options: Options, fuses_all: bool, refusal: Refusal | None) -> None:
         """With a `refusal`, every op is left to PyTorch for that reason."""
-        self.options, self.refusal = options, refusal
+        self.options, self.fuses_all, self.refusal = options, fuses_all, refusal
         self.report = Report()
         self.program: Program | None = None  # It stays None if a later call cannot repeat this one.
         self._slots = Slots(options.backend)
@@ -182,6 +184,7 @@ class Recording:
         sizes = [output.nbytes for output in signature.outputs]
         require(not self._folds(task, tensors, sum(sizes)), Refusal.TOO_SMALL)
         require(self.options.min_numel is None or not signature.is_small, Refusal.TOO_SMALL)
+        require(self.fuses_all or not _is_quicker_whole(signature), Refusal.TOO_SMALL)
         if reason := signature.device.refuse(tensors):
             raise Refused(reason)
         if signature.index_checks:
@@ -309,3 +312,11 @@ class Recording:
             for buffer, view in zip(call.buffers, call.signature.views, strict=True):
                 views.setdefault(batch.slots[buffer], view)
         self._steps.append(PlanRun(plan, context, numbers, slots, views))
+
+
+def _is_quicker_whole(signature: Signature) -> bool:
+    """A small op that needs torch ops anyway, to test its indices or for a part of its work, is one call in PyTorch."""
+    nodes = signature.trace.nodes
+    needs_torch = signature.index_checks or any(isinstance(node, Vendor) and not node.is_product for node in nodes)
+    limit = signature.device.backend.min_numel
+    return bool(needs_torch) and all(prod(node.store.shape) < limit for node in nodes)

@@ -93,7 +93,11 @@ class _Writer:
             self.lines.append(f"{self.name(device.prepare_write)}(storage_of(t{slot}), {nbytes:d})")
 
     def call(self, step: Step) -> None:
-        arguments = [*map(self.expression, step.args), *([f"**{self.expression(step.kwargs)}"] if step.kwargs else [])]
+        arguments = list(map(self.expression, step.args))
+        if step.kwargs.keys() == {"out"}:
+            arguments.append(f"out={self.expression(step.kwargs['out'])}")
+        elif step.kwargs:
+            arguments.append(f"**{self.expression(step.kwargs)}")
         call = f"{self.name(step.function)}({', '.join(arguments)})"
         self.lines.append(f"returned = {call}" if step.results else call)
         for result in step.results:

@@ -8,6 +8,7 @@ import torch
 
 from npufuse.backends.base import Device
 from npufuse.backends.interpreter import TORCH_DTYPES
+from npufuse.engine import gemm
 from npufuse.engine.calls import Context
 from npufuse.engine.plan import Plan
 from npufuse.ir.view import IOTA, Shape, View
@@ -94,7 +95,12 @@ class PlanRun(NamedTuple):
             else:
                 assert all(TORCH_DTYPES[owners[own].dtype] is dtype for own, dtype, *_ in operands)
                 *loads, store = [Operand(slots[own], tuple(placement)) for own, _, *placement in operands]
-                yield Step(run, (store, loads, values), {}, VENDOR, allocations)
+                if (
+                    run is gemm.multiply and not values and len(operands[-1][2]) == 2
+                ):  # The commonest, one frame sooner.
+                    yield Step(torch.mm, tuple(loads), {"out": store}, VENDOR, allocations)
+                else:
+                    yield Step(run, (store, loads, values), {}, VENDOR, allocations)
 
 
 def _views(works: Any) -> list[View]:
