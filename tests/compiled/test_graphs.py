@@ -283,3 +283,16 @@ def test_a_custom_op_may_keep_its_argument_and_change_its_layout():
     run, inputs = compiled(lambda x: keep(x * 2 + 1) * 3 + x), [torch.randn(5, 7) for _ in range(3)]
     torch.testing.assert_close([run(x) for x in inputs], [(x * 2 + 2) * 3 + x for x in inputs])
     torch.testing.assert_close(kept, [x * 2 + 1 for x in inputs])
+
+
+def test_a_draw_into_a_constant_is_made_in_every_call():
+    def function(x):
+        noise = torch.zeros(5, 7).uniform_() + torch.ones(5, 7).normal_() + torch.ones(5, 7).exponential_()
+        return x * noise + F.dropout(torch.ones(5, 7), 0.5)
+
+    assert_as_eager(function, random((5, 7), grad=True))
+
+
+def test_a_constant_that_only_the_backward_pass_sees_is_computed_once():
+    report = assert_as_eager(lambda x: x * torch.full((7,), 1.5).cumprod(0) + 1, random((5, 7), grad=True))
+    assert not report.fallbacks
