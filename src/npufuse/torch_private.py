@@ -68,7 +68,7 @@ FLUSHING_CALLS = [
 OP_CALLS = [("torch._ops:OpOverload", "__call__"), ("torch._ops:OpOverloadPacket", "__call__")]
 SCRIPT_LOOKUP = "torch.jit._builtins:", "_find_builtin"
 FUNCTIONS_FOR_NN = "torch._VF:"
-# Composite kernels that reach memory with no dispatch. docs/limits.md says how they were found.
+# Composite kernels that reach memory with no dispatch. docs/internals.md says how they were found.
 SEQUENCE_OPS = "lstm gru rnn_relu rnn_tanh _pad_packed_sequence"
 INTEGER_READERS = f"{SEQUENCE_OPS} tensor_split _reshape_from_tensor"
 DIRECT_OPS = (

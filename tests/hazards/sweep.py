@@ -1,6 +1,6 @@
 """Runs PyTorch's samples of ops and modules under autocast, inference mode and both, with pending, poisoned inputs.
 
-As a program it runs all of them: see docs/limits.md. Kernels are interpreted, so it compiles nothing.
+As a program it runs all of them: see docs/internals.md. Kernels are interpreted, so it compiles nothing.
 """
 
 import argparse

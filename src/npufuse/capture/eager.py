@@ -23,6 +23,7 @@ _HIDDEN_WRITERS = re.compile(r"\w*(batch|instance)_norm\w*|record_stream")
 _FUSED_OPTIMIZERS = re.compile(r"_fused_(adamw?|adagrad|sgd)_?")
 _HOST_READS = frozenset({"_local_scalar_dense", "item", "is_nonzero", "equal"})
 _FUSABLE_IN_PARTS = frozenset({"contiguous", "softmax", "isfinite"})  # The NPU has whole kernels for these.
+_VIEWS_IF_CONTIGUOUS = frozenset({"reshape", "flatten", "unflatten", "view_as", "expand_as", "chunk"})
 # Autocast has no rule for these, yet their kernels call ops that it casts. They are listed, and not all ops treated so,
 # because a handler cannot tell whether a composite op around this one, such as `cdist`, has switched autocast off.
 _CAST_INSIDE = re.compile(
@@ -122,6 +123,7 @@ class Composite:
     def __init__(self, op: OpOverload, whole: Eager) -> None:
         self.op, self.whole = op, whole
         self._stays_whole = cache(self._has_own_kernel)
+        self._may_be_view = op.namespace == "aten" and whole.name in _VIEWS_IF_CONTIGUOUS
         self._in_parts = private.in_parts(op)
 
     def _has_own_kernel(self, device: torch.device) -> bool:
@@ -137,6 +139,8 @@ class Composite:
                 device = device or arg.device
             elif isinstance(arg, _Tensor):
                 return self.whole.run(block, args, kwargs)
+        if self._may_be_view and args[0].is_inference() and args[0].is_contiguous():  # Nothing tracks such a view.
+            return self.whole.kernel(*args, **kwargs)
         if self._stays_whole(device or torch.device("cpu")):
             return self.whole.run(block, args, kwargs)
         return self._in_parts(block.mode, args, kwargs)
