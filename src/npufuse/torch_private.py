@@ -1,4 +1,7 @@
-"""Every private name of torch that npufuse uses. tests/test_torch_private.py pins what each is relied on to do."""
+"""The private names of torch that npufuse uses, but for those in the other modules named `*_private`.
+
+tests/test_torch_private.py pins what each is relied on to do.
+"""
 
 import ctypes
 import re
@@ -44,48 +47,6 @@ is_zero_tensor: Callable[[torch.Tensor], bool] = _C.TensorBase._is_zerotensor
 shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
 
 functions_unseen: Callable[[], Any] = _C.DisableTorchFunction
-
-# The private parts of the table in guards/table.py.
-STORAGE_ACCESSES = "_write_file _set_from_file _byteswap _swap_data_ptr_ _resize_with_addr_ _set_cdata"
-OPAQUE_CALLS = [
-    ("torch:UntypedStorage", "_share_fd_cpu_ _share_filename_cpu_"),
-    ("torch._C:", "_create_function_from_trace _create_function_from_trace_with_dict _create_graph_by_tracing"),
-    ("torch._C:ScriptMethod", "__call__"),
-    ("torch._C:ScriptModule", "save save_to_buffer _save_for_mobile _save_to_buffer_for_mobile"),
-    ("torch._C:ScriptModule", "_create_method_from_trace _create_method_from_trace_with_dict"),
-    ("torch._C._distributed_c10d:Reducer", "_rebuild_buckets"),
-    ("torch.distributed:", "_verify_params_across_processes"),
-    ("torch._inductor.output_code:CompiledFxGraph", "__call__"),
-    ("torch.export.pt2_archive._package:AOTICompiledModel", "__call__"),
-]
-FLUSHING_CALLS = [
-    ("torch.serialization:", "_check_save_filelike"),  # A pending op may read a mapping of the file to be truncated.
-    ("torch._C:_DisableTorchDispatch", "__enter__"),
-    ("torch.utils._python_dispatch:", "_pop_torch_dispatch_stack"),
-    ("torch.distributed.rpc.api:", "_invoke_rpc_builtin _invoke_rpc_python_udf _invoke_rpc_torchscript"),
-    ("torch.distributed.rpc.api:", "_invoke_remote_builtin _invoke_remote_python_udf _invoke_remote_torchscript"),
-]
-OP_CALLS = [("torch._ops:OpOverload", "__call__"), ("torch._ops:OpOverloadPacket", "__call__")]
-SCRIPT_LOOKUP = "torch.jit._builtins:", "_find_builtin"
-FUNCTIONS_FOR_NN = "torch._VF:"
-# Composite kernels that reach memory with no dispatch. docs/internals.md says how they were found.
-SEQUENCE_OPS = "lstm gru rnn_relu rnn_tanh _pad_packed_sequence"
-INTEGER_READERS = f"{SEQUENCE_OPS} tensor_split _reshape_from_tensor"
-DIRECT_OPS = (
-    "_sobol_engine_draw _sobol_engine_ff_ _sobol_engine_initialize_state_ _sobol_engine_scramble_ ctc_loss"
-    " sparse_coo_tensor _validate_sparse_coo_tensor_args choose_qparams_optimized _rowwise_prune"
-    " _saturate_weight_to_fp16 fbgemm_linear_quantize_weight fbgemm_pack_quantized_matrix fbgemm_pack_gemm_matrix_fp16"
-    " fbgemm_linear_int8_weight fbgemm_linear_int8_weight_fp32_activation fbgemm_linear_fp16_weight"
-    " fbgemm_linear_fp16_weight_fp32_activation"
-)
-# Those that take another branch under any mode: a slower one, or one with other strides or fewer checks. The kernel
-# inside `pinverse` could not tell that autocast is off for it.
-BRANCHING_OPS = "max_pool1d quantile nanquantile nuclear_norm pinverse"
-BRANCHING_LINALG = "eigvals eigvalsh svdvals matrix_rank cond"
-NUMERIC_SETTINGS = [
-    ("torch._C:", "_set_float32_matmul_precision _set_fp32_precision_setter _set_mkldnn_enabled"),
-    ("torch._C:", "_set_onednn_allow_tf32 _set_cpu_allow_fp16_reduced_precision_reduction"),
-]
 
 # A module's call goes to this attribute if it is not None. Dynamo traces modules faster while `_call_impl` is its own.
 MODULE_CALL_OVERRIDE = torch.nn.Module, "_compiled_call_impl"
@@ -269,84 +230,6 @@ def resolve_lazy_signs() -> None:
 def tracking_views_and_versions() -> Any:
     """A context in which, as outside the mode's handler, views know their base and writes bump versions."""
     return _C._SetExcludeDispatchKeyGuard(_KEY.ADInplaceOrView, False)
-
-
-# The dispatcher switches off every layer above the modes while a handler runs: autocast, autograd, functorch and more.
-# In eager, a kernel runs without only those that have dealt with its op. Torch keeps the state at the outermost op.
-_callers_state: Callable[[], Any] = _C._RestorePythonTLSSnapshot
-_AUTOCAST_KEYS = [name for name in _KEY.__members__ if name.startswith("Autocast")]
-_AUTOGRAD_KEYS = [name for name in _KEY.__members__ if "Autograd" in name and "Explicit" not in name]
-
-
-def _keys(*names: str) -> Any:
-    return reduce(_C.DispatchKeySet.add, [getattr(_KEY, name) for name in names], _C.DispatchKeySet(_KEY.Undefined))
-
-
-def _keys_with_kernels(op: OpOverload, names: list[str]) -> list[str]:
-    is_dispatched = _C._dispatch_has_kernel(op.name())
-    return [name for name in names if is_dispatched and op.has_kernel_for_dispatch_key(getattr(_KEY, name))]
-
-
-def _spent_keys(op: OpOverload, casts: bool, versions: bool) -> Any:
-    """The layers that stay off for the ops that an aten kernel calls."""
-    kept = ["Python", "PythonTLSSnapshot", "Conjugate", "Negative", "ZeroTensor"]
-    if versions:
-        kept.append("ADInplaceOrView")
-    if casts:
-        kept += set(_AUTOCAST_KEYS) - set(_keys_with_kernels(op, _AUTOCAST_KEYS))
-    return _PLAIN_EXCLUDED - _keys(*kept)
-
-
-def _without(kernel: Callable[..., Any], spent: Any, spent_under_a_mode: Any) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        # Another mode's handler would run the kernel without those layers even if we were not here.
-        off = spent_under_a_mode if _python_dispatch.is_in_torch_dispatch_mode() else spent
-        included = _C._dispatch_tls_local_include_set()
-        with _callers_state(), _C._ForceDispatchKeyGuard(included, _C._dispatch_tls_local_exclude_set() | off):
-            return kernel(*args, **kwargs)
-
-    return call
-
-
-def _past_version_bump(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    """The op has had its own bump, and the ops in its body still make theirs."""
-    tensors = [leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, torch.Tensor)]
-    keys = reduce(_C.DispatchKeySet.__or__, map(_C._dispatch_keys, tensors), _keys())
-    if tensors and not keys.has(_KEY.Python):
-        return op.redispatch(keys - _PLAIN_EXCLUDED, *args, **kwargs)
-    with _C._ExcludeDispatchKeyGuard(_keys("ADInplaceOrView")):
-        return op._op(*args, **kwargs)
-
-
-def as_called(op: OpOverload) -> Callable[..., Any]:
-    """A library op's kernel, for a handler to call. Its body finds autocast, autograd and functorch as in eager."""
-    spent = _keys_with_kernels(op, _AUTOCAST_KEYS)
-    if _keys_with_kernels(op, _AUTOGRAD_KEYS):
-        spent += "AutogradFunctionality", "AutogradOther"
-    kernel = partial(_past_version_bump, op) if has_kernel(op, "ADInplaceOrView") else op._op
-    return _without(kernel, _keys(*spent), _spent_keys(op, casts=False, versions=True))
-
-
-def with_layers(op: OpOverload, casts: bool, versions: bool) -> Callable[..., Any]:
-    """An aten op's kernel, for a handler to call, whose own ops are cast by autocast or bump version counters."""
-    return _without(op._op, _spent_keys(op, casts, versions), _spent_keys(op, False, versions))
-
-
-def in_parts(op: OpOverload) -> Callable[[Any, tuple, dict[str, Any]], Any]:
-    """For a handler, a function that runs a composite op's kernel with the given mode on again."""
-    versions = not has_kernel(op, "ADInplaceOrView")  # That of a view such as `chunk` marks the results itself.
-    spent, spent_under_a_mode = _spent_keys(op, True, versions), _spent_keys(op, False, versions)
-
-    def call(mode: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        off = spent_under_a_mode if _python_dispatch.is_in_torch_dispatch_mode() else spent
-        with _callers_state(), _C._ExcludeDispatchKeyGuard(off):
-            push_mode(mode)
-            try:
-                return decompose(op, args, kwargs)
-            finally:
-                pop_mode(None)
-
-    return call
 
 
 _PLAIN_INCLUDED = _C.DispatchKeySet(_KEY.BackendSelect)

@@ -15,6 +15,7 @@ from npufuse.testing import assert_same
 
 COMPOSITES = {
     "reshape": lambda x: x.t().reshape(-1),
+    "views": lambda x: [x.reshape(-1), x.flatten(), x.unflatten(1, (3, 4)), *x.chunk(2), x[0].expand_as(x)],
     "contiguous": lambda x: x.t().contiguous(),
     "to": lambda x: x.to(torch.float64),
     "flatten": lambda x: x.t().flatten(),

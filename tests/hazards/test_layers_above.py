@@ -79,6 +79,8 @@ centre.register_vmap(lambda _, axes, x: (centre(x.flatten(0, 1)).view(x.shape), 
 library = torch.library.Library("npufuse_tests", "FRAGMENT")
 library.define("triple(Tensor x) -> Tensor")
 library.impl("triple", lambda x: x * 3, "CPU")
+library.define("centred(Tensor x) -> Tensor")
+library.impl("centred", torch.vmap(lambda row: row - row.amax()), "CompositeImplicitAutograd")
 library.define("halve_(Tensor(a!) x) -> ()")
 library.impl("halve_", lambda x: x.div_(2).shape and None, "CPU")
 
@@ -89,6 +91,13 @@ def test_custom_op_under_autocast(grad_mode):
     x, weight = pending(8, 8), sample(8, 8)
     with grad_mode(), autocast():
         return project(x, weight), project(x @ weight, weight), precise(x @ weight, weight)
+
+
+@GRAD_MODES
+@as_eager
+def test_vmap_inside_a_composite_library_op(grad_mode):
+    with grad_mode():
+        return torch.ops.npufuse_tests.centred(pending(4, 8))
 
 
 @as_eager

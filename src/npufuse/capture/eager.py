@@ -9,6 +9,7 @@ import torch
 
 from npufuse import torch_private as private
 from npufuse.capture import foreign
+from npufuse.capture import layers_private as layers
 from npufuse.capture.block import Block
 from npufuse.capture.queue import queue
 from npufuse.engine.source_line import user_line
@@ -54,9 +55,9 @@ class Eager:
         )
         self._call = self.kernel
         if self.is_opaque:
-            self._call = private.as_called(op)
+            self._call = layers.as_called(op)
         elif self.bumps_inside or _CAST_INSIDE.fullmatch(name):
-            self._call = private.with_layers(op, casts=bool(_CAST_INSIDE.fullmatch(name)), versions=self.bumps_inside)
+            self._call = layers.with_layers(op, casts=bool(_CAST_INSIDE.fullmatch(name)), versions=self.bumps_inside)
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
         return self.fall_back(block, args, kwargs, self.refusal)
@@ -124,7 +125,7 @@ class Composite:
         self.op, self.whole = op, whole
         self._stays_whole = cache(self._has_own_kernel)
         self._may_be_view = op.namespace == "aten" and whole.name in _VIEWS_IF_CONTIGUOUS
-        self._in_parts = private.in_parts(op)
+        self._in_parts = layers.in_parts(op)
 
     def _has_own_kernel(self, device: torch.device) -> bool:
         keys = "CompositeExplicitAutograd", private.dispatch_key_of(device)

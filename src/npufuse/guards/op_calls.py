@@ -11,6 +11,7 @@ import torch
 from npufuse import torch_private as private
 from npufuse.backends.devices import ACCELERATORS
 from npufuse.capture.queue import queue
+from npufuse.guards import names_private as names
 from npufuse.guards import rules
 from npufuse.guards.patches import Function
 from npufuse.lower import registry
@@ -20,9 +21,9 @@ from npufuse.torch_private import mode_count
 _Way = Callable[[Function, Any, tuple, dict[str, Any]], Any]
 
 _KNOWN_NAMESPACES = frozenset({"profiler", "prim", *ACCELERATORS})
-_UNSEEN = frozenset(f"{private.DIRECT_OPS} {private.BRANCHING_OPS}".split())
-_UNSEEN |= {f"linalg_{name}" for name in private.BRANCHING_LINALG.split()}
-_INTEGER_READERS = frozenset(private.INTEGER_READERS.split())
+_UNSEEN = frozenset(f"{names.DIRECT_OPS} {names.BRANCHING_OPS}".split())
+_UNSEEN |= {f"linalg_{name}" for name in names.BRANCHING_LINALG.split()}
+_INTEGER_READERS = frozenset(names.INTEGER_READERS.split())
 
 # By the `id` of an overload or a packet, since its hash is a Python call. The entry keeps it alive.
 _ways: dict[int, tuple[_Way | None, Any]] = {}

@@ -5,7 +5,7 @@ Each row is a rule, a module or a class in it, and names there. A name that this
 
 from functools import partial
 
-from npufuse import torch_private as private
+from npufuse.guards import names_private as names
 from npufuse.guards import rules
 from npufuse.guards.blame import shows_warning
 from npufuse.guards.op_calls import calls_op
@@ -21,7 +21,7 @@ TABLE: list[tuple[Rule, str, str]] = [
     (rules.reads, "torch:", "set_rng_state"),
     (rules.reads, "torch.random:", "set_rng_state"),
     (rules.writes, "torch:Tensor", "untyped_storage"),
-    (rules.writes, "torch:UntypedStorage", f"resize_ {private.STORAGE_ACCESSES}"),
+    (rules.writes, "torch:UntypedStorage", f"resize_ {names.STORAGE_ACCESSES}"),
     (rules.makes_array, "torch:Tensor", "numpy"),
     (rules.gives_pointer, "torch:Tensor", "data_ptr const_data_ptr"),
     (rules.gives_pointer, "torch:UntypedStorage", "data_ptr"),
@@ -32,22 +32,22 @@ TABLE: list[tuple[Rule, str, str]] = [
     (rules.opaque, "torch:Tensor", "apply_ map_ map2_"),
     (rules.opaque, "torch:ScriptFunction", "__call__ save save_to_buffer"),
     (rules.opaque, "torch.onnx:", "export"),
-    *((rules.opaque, *row) for row in private.OPAQUE_CALLS),
-    *((_flushes, *row) for row in private.FLUSHING_CALLS),
+    *((rules.opaque, *row) for row in names.OPAQUE_CALLS),
+    *((_flushes, *row) for row in names.FLUSHING_CALLS),
     # Composite ops, whose kernels run above the mode.
-    (rules.unseen_op, "torch:", f"{private.DIRECT_OPS} {private.BRANCHING_OPS}"),
+    (rules.unseen_op, "torch:", f"{names.DIRECT_OPS} {names.BRANCHING_OPS}"),
     (rules.unseen_op, "torch:Tensor", "quantile nanquantile pinverse"),
-    (rules.unseen_op, "torch.linalg:", private.BRANCHING_LINALG),
-    (rules.unseen_op, private.FUNCTIONS_FOR_NN, "nuclear_norm"),
+    (rules.unseen_op, "torch.linalg:", names.BRANCHING_LINALG),
+    (rules.unseen_op, names.FUNCTIONS_FOR_NN, "nuclear_norm"),
     (rules.unseen_if_spectral, "torch.linalg:", "norm matrix_norm"),
-    (rules.reads_integers, "torch:", private.INTEGER_READERS),
+    (rules.reads_integers, "torch:", names.INTEGER_READERS),
     (rules.reads_integers, "torch:Tensor", "tensor_split"),
-    (rules.reads_integers, private.FUNCTIONS_FOR_NN, private.SEQUENCE_OPS),
+    (rules.reads_integers, names.FUNCTIONS_FOR_NN, names.SEQUENCE_OPS),
     (rules.constructs, "torch:Tensor", "__new__"),
-    *((calls_op, *row) for row in private.OP_CALLS),
-    (rules.looks_up_by_identity, *private.SCRIPT_LOOKUP),
+    *((calls_op, *row) for row in names.OP_CALLS),
+    (rules.looks_up_by_identity, *names.SCRIPT_LOOKUP),
     # Settings that a pending call must not see change.
-    *((_setting, *row) for row in private.NUMERIC_SETTINGS),
+    *((_setting, *row) for row in names.NUMERIC_SETTINGS),
     (_setting, "torch:", "set_flush_denormal"),
     (_setting, "torch.backends:ContextProp", "__set__"),
     # Ways to hand tensors to another thread. A condition is behind queues, events, futures, semaphores and barriers.
