@@ -9,6 +9,7 @@ from models.test_models import pretrained, text, train
 import npufuse
 
 
+@pytest.mark.slow
 def test_distilgpt2_trains_with_dropout_to_eagers_losses():
     load, batch = pretrained("AutoModelForCausalLM", "distilbert/distilgpt2"), text(1, 32) | {"use_cache": False}
     expected, _ = train(load, batch, contextlib.nullcontext())
