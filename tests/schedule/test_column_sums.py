@@ -56,8 +56,9 @@ def layer_norm_backward(grad, x, weight):
 def test_rms_norm_backward(parity, totals, dtype):
     x = (torch.randn(3, ROWS // 3, COLUMNS) * 16).round().to(dtype) / 16  # Its squares add up exactly in any order.
     weight = torch.randn(COLUMNS, dtype=dtype)
-    parity(rms_norm, x.requires_grad_(), weight.requires_grad_(), launches=2)
-    assert totals == [1, 0]
+    expected = [1] if dtype is torch.float32 else [1, 0]  # A second kernel rounds the sums to 16 bits.
+    parity(rms_norm, x.requires_grad_(), weight.requires_grad_(), launches=len(expected))
+    assert totals == expected
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -80,7 +81,7 @@ def test_a_layer_norm_written_out_reads_each_input_once_and_repeats_its_bits():
         ours = gradients(*args)
     with fused("ascend-sim"):
         again = gradients(*args)
-    assert len(launches) == 3
+    assert len(launches) == 2
     assert sum(counts.bytes_read + counts.bytes_written for counts in launches) <= 1.1 * 3 * args[0].nbytes
     assert_as_eager(ours, gradients(*args), lambda: gradients(*widened(args)))
     assert all(map(torch.equal, ours, again))

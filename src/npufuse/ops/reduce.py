@@ -38,7 +38,10 @@ def sum_over(trace: Trace, x: Array, dims: Dims = None, keepdim: bool = False, *
     result = from_torch(dtype) if dtype else x.dtype if x.dtype.is_float else I64
     require(result is not BOOL, Refusal.DTYPE)
     axes = reduced_axes(x, dims)
-    return reduced_result(trace, trace.sum(x.rounded(result), axes), result, axes, keepdim)
+    total = trace.sum(x.rounded(result), axes)
+    if total.dtype is result and keepdim:  # After a sum over columns, a copy would be a launch of its own.
+        return total
+    return reduced_result(trace, total, result, axes, keepdim)
 
 
 @declare(aten.mean.default, aten.mean.dim)
