@@ -196,3 +196,12 @@ def test_padding_takes_a_whole_number_in_any_dtype(backend, dtype, value):
 
 def test_a_fraction_for_integers_is_refused_by_name(op_parity):
     op_parity(functional.pad, torch.arange(9), (0, 1), value=2.5, refusal=Refusal.FLOAT_FOR_INTEGER)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_gradients_of_a_loops_steps_add_up_in_one_kernel(op_parity, dtype):
+    def summed(rows):
+        steps = zip(rows, (0, 5, -1), strict=True)
+        return sum(torch.ops.aten.select_backward(row, (3, 12, 20), 1, step) for row, step in steps)
+
+    op_parity(summed, torch.randn(3, 3, 20, dtype=dtype), exact=True, launches=1)

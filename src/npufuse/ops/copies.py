@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from npufuse.formula import where
 from npufuse.ir.expr import Array, Scalar, Value, const, spliced
-from npufuse.ir.prims import BOOL, EVERY_DTYPE, DType
+from npufuse.ir.prims import BOOL, EVERY_DTYPE, I32, DType
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape
 from npufuse.lower import infer
@@ -18,6 +19,8 @@ from npufuse.lower.registry import WHOLE_NUMBERS, declare
 from npufuse.refusal import Refusal
 
 aten = torch.ops.aten
+_MAX_PIECED_STEPS = 8
+_MAX_CACHED_BYTES = 512 << 10  # A row of this size can be read again for each step without going to memory.
 _ELEMENTWISE: dict[str, Any] = {"dtypes": EVERY_DTYPE, "is_pointwise": True, "takes_numbers": True}
 
 
@@ -169,7 +172,12 @@ def select_backward(trace: Trace, grad: Array, shape: Shape, axis: int, index: i
     axis = wrap_axis(axis, len(shape))
     index = wrap_axis(index, shape[axis])
     require(grad.shape == spliced(shape, axis))
-    return slice_backward(trace, grad.reshape(spliced(shape, axis, 1)), shape, axis, index, index + 1, 1)
+    row = grad.reshape(spliced(shape, axis, 1))
+    if shape[axis] > _MAX_PIECED_STEPS and row.view.traffic <= _MAX_CACHED_BYTES and row.dtype.is_float:
+        # A loop over the steps adds up one of these for each. In this form the sum is one kernel, with no zeros stored.
+        is_selected = trace.iota(shape, axis, I32).eq(trace.size(index, I32))
+        return trace.result(where(is_selected, row.widen(), 0), row.dtype)
+    return slice_backward(trace, row, shape, axis, index, index + 1, 1)
 
 
 @declare(aten.constant_pad_nd.default, dtypes=EVERY_DTYPE, constants=WHOLE_NUMBERS)
