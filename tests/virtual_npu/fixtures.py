@@ -60,7 +60,10 @@ def cann(request):
 
 @pytest.fixture
 def reopen(monkeypatch):
-    """Gives the test devices of its own. Call it to forget them again, as a new process would."""
+    """Gives the test devices of its own. Call it to forget them again, as a new process would.
+
+    A call that an earlier test made with the same shapes and options still goes to that test's device.
+    """
     monkeypatch.setattr(device, "_open", functools.cache(device._open.__wrapped__))
     return device._open.cache_clear
 

@@ -61,6 +61,13 @@ def transposing():
     return b.kernel()
 
 
+def rotation():
+    b = Builder("k")
+    angle = b.op("mul", b.input(BF16, "1"), b.op("add", b.scalar(F32), b.const(1)))
+    b.output(b.op("add", b.op("sin", angle), b.op("cos", angle)), "1")
+    return b.kernel()
+
+
 def check_on_simulator(kernel):
     program = AscendBackend(SimulatedRuntime(vector_cores=40)).build(kernel)
     known_answer.check(kernel, program, known_answer.Bench(torch.device("cpu"), wait=lambda: None))
@@ -73,7 +80,7 @@ def test_an_ill_conditioned_kernel_passes(monkeypatch):
         check_on_simulator(touchy())
 
 
-@pytest.mark.parametrize("make", [rows_and_totals, masked_loss, counts, transposing])
+@pytest.mark.parametrize("make", [rows_and_totals, masked_loss, counts, transposing, rotation])
 def test_a_sound_kernel_passes(make):
     assert open_device(0).backend.build(make())
 

@@ -103,7 +103,7 @@ def test_a_product_and_its_epilogue_run_as_one_cube_kernel(function, cann_9_1):
 
 
 def test_a_miscompiled_cube_kernel_is_set_aside(cann, cann_9_1, empty_cache, vendor, caplog):
-    x = torch.randint(-4, 5, (32, 32)).half()
+    x = torch.randint(-4, 5, (48, 48)).half()
     there = x.npu()
     cann.set(miscompile=r"\bAbs\(", miscompile_as="Relu(")
     with caplog.at_level("INFO", "npufuse"), npufuse.fusion(min_numel=0, cube=True):

@@ -36,6 +36,7 @@ class Trial(NamedTuple):
     signed: bool = False  # Negative inputs reach more branches, but turn whole sums of logarithms or roots into NaN.
     cores: int | None = None
     prefer_split: bool = False
+    has_large_value: bool = False
 
 
 class Window(NamedTuple):
@@ -80,6 +81,8 @@ def trials(kernel: Kernel) -> Iterator[Trial]:
     outer = [2 + axis % 2 for axis in range(kernel.rank - 1)]
     yield Trial((*outer, 37), gap=3, signed=True)
     yield Trial((*outer, 37))
+    if any(instr.prim in ("sin", "cos") for instr in kernel.body):  # A large angle takes a branch of its own.
+        yield Trial((*outer, 37), has_large_value=True)
     for axis in sorted({0, max(kernel.rank - 2, 0), kernel.rank - 1}):
         yield Trial(_stretched([*outer, 37], axis), prefer_split=True)
         yield Trial(_stretched([*outer, 528], axis), cores=3)  # Aligned rows, and several tiles for each core.
@@ -175,7 +178,10 @@ class _Attempt:
 
     def _values(self, like: torch.Tensor) -> torch.Tensor:
         if like.is_floating_point():
-            return self._integers(like, 16, 256) / 128  # These are exact in every float type.
+            values = self._integers(like, 16, 256) / 128  # These are exact in every float type.
+            if self._trial.has_large_value:
+                values.view(-1)[0] = 3 << 14
+            return values
         if like.dtype == torch.bool:
             return self._integers(like, 0, 1)
         small = self._integers(like, 1, 9)
