@@ -20,7 +20,7 @@ class DeviceTrace(Trace):
     def array(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> Array:
         return super().array(shape, dtype, None if self._is_row_major else strides)
 
-    def check_indices(self, indices: Array, low: int, high: int, ignored: Scalar | int | None = None) -> None:
+    def check_indices(self, indices: Array, low: int, high: float, ignored: Scalar | int | None = None) -> None:
         """A check reads the indices, and so would wait for a device whose own op does not."""
         if self.conventions.checks_indices:
             super().check_indices(indices, low, high, ignored)
