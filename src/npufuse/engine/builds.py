@@ -69,7 +69,8 @@ class Build:
 
     def wait(self, seconds: float) -> None:
         """The future's own wait takes a `Condition`, which counts as handing tensors over."""
-        self._waiters.append(woken := SimpleQueue())
+        woken: SimpleQueue[None] = SimpleQueue()
+        self._waiters.append(woken)
         if not self.has_ended:
             with suppress(Empty):
                 woken.get(timeout=seconds)
