@@ -15,6 +15,7 @@ _HEADLINES = [
     ("programs", "Block, x eager", "Programs that are hard to fuse, over eager"),
     ("blocks", "Block, x eager", "Memory-bound blocks, over eager"),
     ("blocks", "Block, x Inductor", "The same blocks, over plain `torch.compile`"),
+    ("hard-blocks", "Block, x Inductor", "Blocks that are hard for our kernels, over plain `torch.compile`"),
     ("compiled", "npufuse backend, x eager", 'Models under `backend="npufuse"`, over eager'),
 ]
 

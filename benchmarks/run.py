@@ -14,8 +14,12 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from publish import ROOT, Rows, markdown, publish
+
+# npufuse gives its large results huge pages, and memory that is already mapped. With these, PyTorch's get both too.
+LIKE_FOR_LIKE = {"THP_MEM_ALLOC_ENABLE": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 
 
 class Table(NamedTuple):
@@ -24,7 +28,7 @@ class Table(NamedTuple):
     heading: str  # Of the first column.
     peers: tuple[str, ...] = ()
     is_race: bool = True  # Otherwise each member measures itself, and yields rows.
-    is_whole: bool = True
+    is_whole: bool = True  # It runs with the allocators as users have them. Otherwise it runs like for like.
     rounds: int = 9
 
 
@@ -32,8 +36,9 @@ TABLES = {
     "models": Table("models", "MODELS", "Job", rounds=7),
     "programs": Table("programs", "PROGRAMS", "Program", rounds=15),
     "blocks": Table("blocks", "BLOCKS", "Block", ("Inductor",), is_whole=False, rounds=15),
+    "hard-blocks": Table("blocks", "HARD_BLOCKS", "Block", ("Inductor",), is_whole=False, rounds=15),
     "compiled": Table("models", "COMPILED", "Job", ("npufuse backend", "Inductor"), rounds=7),
-    "kernels": Table("memory_bound", "FIGURES", "Work", is_race=False),
+    "kernels": Table("memory_bound", "FIGURES", "Work", is_race=False, is_whole=False),
     "host": Table("host", "FIGURES", "Work", is_race=False),
 }
 
@@ -58,9 +63,20 @@ def _measure(table: Table, name: str) -> Rows:
         return {name.replace("_", " "): import_module("race").race(member, table.peers, table.rounds, table.is_whole)}
 
 
-def _isolated(function: Callable[..., Any], *args: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+def _isolated(start: str, function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(start)) as pool:
         return pool.submit(function, *args).result()
+
+
+def _rows(table: Table, word: str) -> Rows:
+    # Imported once for all rows, and so part of no contender's wait.
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch._inductor.compile_fx", "npufuse.api"])
+    rows: Rows = {}
+    for member in _isolated("forkserver", _names, table):
+        if word.strip().lower().replace(" ", "_") in member:
+            rows |= (measured := _isolated("forkserver", _measure, table, member))
+            print(measured, file=sys.stderr, flush=True)
+    return rows
 
 
 def _arguments() -> argparse.Namespace:
@@ -69,10 +85,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("-k", default="", metavar="WORD", help="only the rows whose function's name holds this word")
     parser.add_argument("--rounds", type=int, choices=range(1, 1001), metavar="N", help="timed calls of each contender")
     parser.add_argument(
-        "--huge-pages",
+        "--like-for-like",
         action=argparse.BooleanOptionalAction,
-        default=True,
-        help="like for like: PyTorch's allocator asks for huge pages, as npufuse does; default: on",
+        help="give PyTorch huge pages and mapped memory too; default: for blocks and kernels",
     )
     parser.add_argument("--compiled", action=argparse.BooleanOptionalAction, help='torch.compile(backend="npufuse")')
     parser.add_argument("--inductor", action=argparse.BooleanOptionalAction, help="plain torch.compile")
@@ -81,26 +96,21 @@ def _arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"there is no table {unknown.pop()!r}. The choices are: {', '.join(TABLES)}")
-    if arguments.publish and (arguments.k or not arguments.huge_pages):
-        parser.error("--publish takes whole tables, measured like for like")
+    if arguments.publish and (arguments.k or arguments.like_for_like is not None):
+        parser.error("--publish takes whole tables, with their own allocator settings")
     return arguments
 
 
 def main() -> None:
     arguments = _arguments()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(arguments.huge_pages))
-    # Imported once for all rows, and so part of no contender's wait.
-    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch._inductor.compile_fx", "npufuse.api"])
     for name in arguments.tables or TABLES:
         table, asked = TABLES[name], {"npufuse backend": arguments.compiled, "Inductor": arguments.inductor}
         peers = tuple(peer for peer, is_on in asked.items() if (peer in table.peers if is_on is None else is_on))
         table = table._replace(peers=peers, rounds=arguments.rounds or table.rounds)
-        rows: Rows = {}
-        for member in _isolated(_names, table):
-            if arguments.k.strip().lower().replace(" ", "_") in member:
-                rows |= (measured := _isolated(_measure, table, member))
-                print(measured, file=sys.stderr, flush=True)
+        is_level = not table.is_whole if arguments.like_for_like is None else arguments.like_for_like
+        with patch.dict(os.environ, LIKE_FOR_LIKE if is_level else {}):  # A process reads these as it starts.
+            rows = _isolated("spawn", _rows, table, arguments.k)
         if not rows:
             print(f"{name}: no row's name holds {arguments.k!r}", file=sys.stderr)
             continue

@@ -208,7 +208,8 @@ def _table(title: str, entries: list[tuple[Cause, Cost]]) -> list[str]:
     for cause, cost in entries[:ROWS]:
         op, line, reason = cause.op, cause.line, "a vendor op" if _is_vendor(cause) else cause.reason
         what = f"{op}: {reason}" if op else reason
-        lines.append(f"  {duration(cost.seconds) if cost.seconds else '':>10} {cost.count:7,}x  {what}{f'  [{line}]' if line else ''}")
+        taken = duration(cost.seconds) if cost.seconds else ""  # Some entries are only counted.
+        lines.append(f"  {taken:>10} {cost.count:7,}x  {what}{f'  [{line}]' if line else ''}")
     if rest := [cost for _, cost in entries[ROWS:]]:
         seconds, count = sum(cost.seconds for cost in rest), sum(cost.count for cost in rest)
         lines.append(f"  {duration(seconds):>10} {count:7,}x  {len(rest)} more, listed by to_dict()")

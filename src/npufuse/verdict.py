@@ -50,6 +50,7 @@ _REMEDIES: dict[Refusal | Flush | Aside, str] = {
     Refusal.OTHER_MODE: "Open the block outside that mode.",
     Refusal.BUILD_FAILED: "Run `python -m npufuse doctor`.",
     Refusal.CHIP: "Run `python -m npufuse doctor`.",
+    Refusal.NEW_SIZES: "Pad to a few sizes, so that each comes again.",
     Refusal.STILL_BUILDING: "The next run finds the kernels in the cache.",
 }
 
