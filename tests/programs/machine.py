@@ -27,6 +27,11 @@ def axis(x, n):
     return n % max(x.dim(), 1)
 
 
+def places(x, n):
+    """Indices along an axis, some of them repeated."""
+    return torch.arange(x.shape[axis(x, n)]).flip(0) // 2
+
+
 def cut(x, n):
     dim, size = axis(x, n), x.shape[axis(x, n)]
     parts = [slice(size // 2), slice(size // 2, None), slice(1, None), slice(-1), slice(None, None, 2), slice(1, 2)]
@@ -59,12 +64,23 @@ UNARY = {
     "pad": lambda x, n: F.pad(x, (n % 2, 2)),
     "rotate": lambda x, n: torch.cat(x.chunk(2, axis(x, n))[::-1], axis(x, n)),
     "slice_backward": lambda x, n: torch.ops.aten.slice_backward(x, [2 * len(x), *x.shape[1:]], 0, n % 2, 2**62, 2),
-    "unfused": lambda x, n: x.flip(axis(x, n)),
+    "flip": lambda x, n: x.flip(axis(x, n)),
+    "roll": lambda x, n: x.roll(n - 4, axis(x, n)),
+    "repeat": lambda x, n: x.repeat(2, *[1] * (x.dim() - 1)),
+    "tril": lambda x, n: x.tril(n % 3 - 1),
+    "ramp": lambda x, n: x + torch.arange(x.shape[-1]),
+    "argmax": lambda x, n: x.argmax(axis(x, n)),
+    "index": lambda x, n: x[places(x, 0) - n % 2],
+    "index_select": lambda x, n: x.index_select(axis(x, n), places(x, n)),
+    "gather": lambda x, n: x.gather(-1, places(x, -1).expand_as(x)),
+    "unfused": lambda x, n: x.sort(axis(x, n)).values,
 }
 IN_PLACE = {
     "scale_": lambda x, n: x.mul_(2),
     "shift_": lambda x, n: x.sub_(n),
     "fill_": lambda x, n: x.fill_(n),
+    "triu_": lambda x, n: x.triu_(n % 3 - 1),
+    "scatter_": lambda x, n: x.scatter_(-1, places(x, -1)[:1].expand(*x.shape[:-1], 1), n),
     "unfused_": lambda x, n: x.index_fill_(axis(x, n), torch.tensor([0]), 3),
 }
 BINARY = {
@@ -82,6 +98,7 @@ SUMS = {
     "sum": lambda x, n: x.sum(axis(x, n), keepdim=n % 2 == 0),
     "total": lambda x, n: x.sum(),
     "share": lambda x, n: x - x.sum(axis(x, n), keepdim=True),
+    "index_add": lambda x, n: x.index_add(axis(x, n), places(x, n), x),
     "gram": lambda x, n: x.float() @ x.float().mT + 1,
 }
 INEXACT = {

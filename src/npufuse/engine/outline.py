@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from itertools import islice
-from math import prod
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 from npufuse.engine.unfused import unfused_node
@@ -68,7 +68,7 @@ def facts_of(signature: Signature, may_leave: bool) -> Facts:
             sizes += offset, reach, *shape, *strides
     stages = [node for node in trace.nodes if isinstance(node, Stage)]
     additions = sum([prod(stage.shape) * costs.additions(stage.body) for stage in stages])
-    kernels = len(signature.stores) if signature.is_pointwise else 1
+    kernels = ceil(len(signature.stores) / costs.foreach_members) if signature.is_pointwise else 1
     is_elementwise = len(stages) == len(trace.nodes) and not any(stage.reduces for stage in stages)
     is_pieced = len({stage.store.buffer for stage in stages}) < len(stages)
     form = Form(_token(tuple(structure)), not stages, is_elementwise, is_pieced)

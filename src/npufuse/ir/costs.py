@@ -21,6 +21,7 @@ class Costs:
     fresh_byte: float = 0.0  # What the first write to a large new allocation adds, in page faults.
     primitives: Mapping[str, float] = field(default_factory=dict)  # Where `prims.cost` is wrong for this backend.
     faster_alone: frozenset[str] = frozenset()  # The ops whose generated kernel beats PyTorch's with nothing fused.
+    foreach_members: int = 1  # How many tensors of a foreach op one of PyTorch's kernels takes.
     vendor_is_memory_bound: bool = False  # Whether PyTorch's kernels are taken to hide all their arithmetic.
 
     def additions(self, body: Iterable[Instr]) -> float:
