@@ -85,14 +85,20 @@ class Driver(Protocol):
     def flush_points(self) -> list[tuple[object, str]]:
         """The (owner, attribute) pairs of the functions that must not run while calls are pending."""
 
+    def is_capturing(self) -> bool:
+        """Whether this thread's work is being recorded into a graph. It opens no device."""
+
 
 class Device(Protocol):
     """Where tensors live, with the backend that runs kernels there."""
 
     backend: Backend
-    cube: Cube | None
     conventions: Conventions  # What eager's ops do on this device.
     has_streams: bool  # A device without them also refuses nothing, so capture skips those two calls for it.
+
+    @property
+    def cube(self) -> Cube | None:
+        """Read only for `cube=True`, since a device that cannot follow that option warns here."""
 
     def allocator(self, shape: Shape, strides: Shape, dtype: "torch.dtype") -> Callable[[], "torch.Tensor"]:
         """A function that makes such a tensor, unfilled. It is called for every result, so it must be quick."""

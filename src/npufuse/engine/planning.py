@@ -1,7 +1,7 @@
 """Schedules calls that are given by their signatures and wiring alone, and reuses a schedule across sizes."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ class _Known:
 
 
 @lru_cache(maxsize=MAX_STRUCTURES)
-def _known(_structure: Hashable) -> _Known:
+def _known(_structure: Any) -> _Known:
     return _Known()
 
 
@@ -92,7 +92,7 @@ def _schedule(given: _Calls, device: Device, options: Options) -> Schedule:
     return planned._replace(constants=tuple([number for kind, _ in wiring for number in facts[kind].constants]))
 
 
-_schedule_chunk = lru_cache(maxsize=MAX_STRUCTURES)(_schedule)
+_schedule_chunk: Any = lru_cache(maxsize=MAX_STRUCTURES)(_schedule)
 
 
 def _sources(calls: Sequence[Wired]) -> list[list[int]]:

@@ -13,7 +13,8 @@ from npufuse.lower import registry
 from npufuse.lower.signature import Signature
 from npufuse.torch_private import OpOverload, kernel_of, name_of, parameters_of
 
-_COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
+aten = torch.ops.aten
+_COPIES = (aten.clone.default, aten._to_copy.default)
 
 
 def unfused_node(signature: Signature) -> Vendor | None:

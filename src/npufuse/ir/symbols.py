@@ -152,7 +152,7 @@ class Tape:
 
     def _slot(self, item: Any) -> int:
         """Where the program has `item`, which may hold symbols in tuples, in a dict's values and in dataclasses."""
-        kind = type(item)
+        kind: Any = type(item)
         if kind is Symbol:
             return item.slot
         key: Hashable = (kind, item) if kind is int else id(item)
@@ -172,7 +172,7 @@ class Tape:
 
 def _take_apart(item: Any) -> tuple[Callable, Sequence[Any]] | None:
     """A function that makes such an item, and its arguments. A kernel holds no sizes."""
-    kind = type(item)
+    kind: Any = type(item)
     if isinstance(item, tuple):
         return _tuple_maker(kind), item
     if kind is dict:
