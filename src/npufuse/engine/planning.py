@@ -69,7 +69,8 @@ def _schedule(given: _Calls, device: Device, options: Options) -> Schedule:
     wiring = tuple([(kinds.setdefault(call.signature, len(kinds)), call.slots) for call in calls])
     facts = [facts_of(signature, not options.fuses_all) for signature in kinds]
     moved = tuple([(at, index) for at, call in enumerate(calls) for index, _ in call.offsets])
-    known = _known((device, options, tuple([f.form for f in facts]), wiring, moved, live, tuple(fresh), given.uncut))
+    structure: Any = device, options, tuple([f.form for f in facts]), wiring, moved, live, tuple(fresh), given.uncut
+    known = _known(structure)
     if known.chunks is None:
         forms, sources = [facts[kind].form for kind, _ in wiring], _sources(calls)
         known.uncut, known.chunks = find_uncut(forms, sources).union(given.uncut), find_chunks(forms, sources)

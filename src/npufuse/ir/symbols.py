@@ -178,7 +178,7 @@ def _take_apart(item: Any) -> tuple[Callable, Sequence[Any]] | None:
     if kind is dict:
         return partial(_make_dict, tuple(item)), tuple(item.values())
     if is_dataclass(kind) and kind is not Kernel:
-        return kind, [getattr(item, field.name) for field in fields(kind)]
+        return type(item), [getattr(item, field.name) for field in fields(kind)]
     return None
 
 
