@@ -84,7 +84,7 @@ def test_generate_steps_aside(run, small_llama):
 
 def test_optimizer_only(run):
     out = run("optimizer_only.py")
-    assert losses(out)[-1] < losses(out)[0] and launches(out) == 5 * 2
+    assert losses(out)[-1] < losses(out)[0] and launches(out) == 5
 
 
 def test_show_ascend_c(run, capsys):

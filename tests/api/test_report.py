@@ -67,7 +67,7 @@ def test_source_lines():
     x = torch.randn(64)
     with npufuse.fusion(min_numel=0, source_lines=True) as report:
         y = x + 1
-        torch.nn.functional.one_hot(y.argmax()), (line := inspect.currentframe().f_lineno)
+        torch.nn.functional.normalize(y.cumsum(0), p=3, dim=0).tolist(), (line := inspect.currentframe().f_lineno)
     entries = report.to_dict()
     assert {entry["line"] for entry in entries["fallbacks"] + entries["flushes"]} == {f"api/test_report.py:{line}"}
     assert f"[api/test_report.py:{line}]" in str(report)
