@@ -106,7 +106,7 @@ def _finish_report(block: Block) -> None:
 @cache
 def _slowness() -> float:
     """How much slower Python is here than where the constants of `parts` hold. It scales the report, and no choice."""
-    return min(repeat(lambda: [{number: (number,)} for number in range(200)], number=1, repeat=8)) / 1.1e-5
+    return min(repeat(lambda: [{number: (number,)} for number in range(200)], number=1, repeat=8)) / 2.4e-5
 
 
 @forks.reset_in_child

@@ -12,15 +12,16 @@ from typing import Any
 
 from npufuse.engine.calls import Call
 
-# The host's seconds, on the machine of `CpuBackend.costs`. Only their ratios to those matter.
-EAGER_OP = 3e-6  # For an op with no mode on.
-SEEN_OP = 5e-6  # What the mode adds to that.
-CAPTURED_CALL = 5e-6  # What capture adds in turn,
-CAPTURED_BUFFER = 8e-7  # and for each of the call's buffers.
-FLUSH = 2e-5
-CUT = 5e-5  # To change the mode while calls are pending: a flush, and the fusion that is lost across it.
-GUARDS = 1e-4  # To install and remove them.
-HOOKS = 2e-5  # Likewise for those that tell of parts.
+# The host's seconds, on the machine of `CpuBackend.costs`. Only their ratios to those matter. They are those of whole
+# models, where the kernels between two ops evict the interpreter from the cache, and so about twice a tight loop's.
+EAGER_OP = 4e-6  # For an op with no mode on.
+SEEN_OP = 1e-5  # What the mode adds to that.
+CAPTURED_CALL = 1.4e-5  # What capture adds in turn,
+CAPTURED_BUFFER = 2e-6  # and for each of the call's buffers.
+FLUSH = 8e-5
+CUT = 1.5e-4  # To change the mode while calls are pending: a flush, and the fusion that is lost across it.
+GUARDS = 2.5e-4  # To install and remove them.
+HOOKS = 3e-5  # Likewise for those that tell of parts.
 
 CALLS_PER_VERDICT = 3
 LOOK_SHARE = 0.012  # Of the time of a part that has stepped aside, what goes to trying it again,

@@ -18,6 +18,7 @@ from npufuse.engine.verify import run_verified
 from npufuse.refusal import Flush, Refusal
 from npufuse.torch_private import dispatch_unseen, functions_unseen
 
+CAUTION = 1.5  # A fused kernel walks more streams and shorter rows than eager's, and so runs further from the model.
 MAX_PLANS = 512
 MAX_PLANNED_CALLS = 1 << 15  # In all plans together.
 
@@ -143,7 +144,7 @@ def _run(batch: Batch, entry: _Entry, refusal: Refusal | None) -> tuple[float, f
         run_verified(batch, plan)
     else:
         plan.run(batch.memory, batch.numbers, context)
-    return entry.eager_seconds - plan.seconds, 0.0
+    return entry.eager_seconds - CAUTION * plan.seconds, 0.0
 
 
 def _fall_back(batch: Batch, refusal: Refusal) -> float:

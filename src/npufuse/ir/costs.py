@@ -22,6 +22,7 @@ class Costs:
     primitives: Mapping[str, float] = field(default_factory=dict)  # Where `prims.cost` is wrong for this backend.
     faster_alone: frozenset[str] = frozenset()  # The ops whose generated kernel beats PyTorch's with nothing fused.
     foreach_members: int = 1  # How many tensors of a foreach op one of PyTorch's kernels takes.
+    alone_speedup: float = 1.0  # How much longer PyTorch takes over the arithmetic of those.
     vendor_is_memory_bound: bool = False  # Whether PyTorch's kernels are taken to hide all their arithmetic.
 
     def additions(self, body: Iterable[Instr]) -> float:

@@ -47,6 +47,7 @@ COSTS = Costs(
     # A reduction folds a tile, and its result is spread over one again.
     primitives={name: _additions(name) for name in INSTRUCTIONS} | dict.fromkeys(REDUCTIONS, 2.5),
     vendor_is_memory_bound=True,
+    foreach_members=12,
 )
 
 LIMITS = Limits(

@@ -39,13 +39,14 @@ class CpuBackend:
     costs = Costs(  # Measured on two cores of an AMD EPYC with AVX-512.
         byte=1.4e-11,
         addition=6e-12,
-        launch=4e-6,
-        eager_op=2e-6,
+        launch=1e-5,
+        eager_op=4e-6,
         build=0.1,
         cache_bytes=16 << 20,
         cached_byte=8e-12,
-        fresh_byte=1e-10,  # It is 3.5e-10 where the C library maps the memory anew, and nothing where it reuses some.
+        fresh_byte=3.5e-10,
         faster_alone=frozenset(_FASTER_ALONE.split()),
+        alone_speedup=6.0,
     )
     limits = Limits(
         dtypes=EVERY_DTYPE,
