@@ -77,6 +77,16 @@ def test_shapes_and_numbers_that_depend_on_the_data():
         assert_as_eager(function, random((5, 7)))
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_ops_that_count_from_the_start_of_a_temporarys_storage(grad):
+    def function(x):
+        y = (x * 2) @ (x + 1)
+        y.as_strided((4,), (9,), 0).mul_(3)
+        return y.as_strided((4, 4), (8, 1), 2).sin()
+
+    assert_as_eager(function, random((8, 8), grad=grad))
+
+
 def test_control_flow_ops():
     def function(x):
         y = x * 2 + 1

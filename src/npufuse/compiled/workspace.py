@@ -4,6 +4,7 @@ Allocating a small tensor, or making a view of it, costs about as much as the ke
 fixed address, so its views are made once.
 """
 
+import ctypes
 import threading
 from collections import defaultdict
 from functools import cache
@@ -13,7 +14,7 @@ import torch
 from npufuse.backends.sizes import round_up
 from npufuse.compiled.steps import Allocation
 from npufuse.ir.view import extent
-from npufuse.torch_private import empty_strided_cpu, reinterpret
+from npufuse.torch_private import empty_strided_cpu, pointer_of, reinterpret
 
 CAPACITY = 8 << 20
 MAX_TENSOR_BYTES = 256 << 10
@@ -24,8 +25,7 @@ lock = threading.Lock()  # A call that finds it taken allocates its temporaries.
 
 @cache
 def _memory() -> torch.Tensor:
-    with torch.inference_mode(False):
-        return empty_strided_cpu((CAPACITY,), (1,), torch.uint8)
+    return empty_strided_cpu((CAPACITY,), (1,), torch.uint8)
 
 
 def size_of(allocation: Allocation) -> int:
@@ -52,7 +52,10 @@ class Places:
         else:
             return None
         self._taken[allocation.slot] = start, size
-        return reinterpret(_memory().view(allocation.dtype), *allocation.layout, start // allocation.dtype.itemsize)
+        # A storage of its own, since ops such as `as_strided_scatter` count from a storage's start, and copy all of it.
+        place = (ctypes.c_char * size_of(allocation)).from_address(pointer_of(_memory()) + start)
+        with torch.inference_mode(False):
+            return reinterpret(torch.frombuffer(place, dtype=allocation.dtype), *allocation.layout, 0)
 
     def give_back(self, slot: int) -> None:
         if slot in self._taken:
