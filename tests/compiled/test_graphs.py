@@ -77,6 +77,13 @@ def test_shapes_and_numbers_that_depend_on_the_data():
         assert_as_eager(function, random((5, 7)))
 
 
+@pytest.mark.parametrize("select", [lambda y: y[y > 0], lambda y: y.masked_select(y > 0)], ids=["index", "select"])
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_shape_that_depends_on_the_data_with_no_number_read(select, grad):
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_as_eager(lambda x: select(x * 2 + 1).sin() * 3, random((9, 7), grad=grad))
+
+
 @pytest.mark.parametrize("grad", [False, True])
 def test_ops_that_count_from_the_start_of_a_temporarys_storage(grad):
     def function(x):

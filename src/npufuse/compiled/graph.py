@@ -76,6 +76,8 @@ class CompiledGraph:
         mutated = {node.args[0] for node in module.graph.nodes if is_write_back(node)}
         self._is_mutated, self._mutates = [node in mutated for node in tensors], bool(mutated)
         self._needs_offsets = reads_storage_layout(module.graph)
+        # Tracing binds a new symbol to each size that depends on the data, which a program would take as fixed.
+        self._is_repeatable = not any(n.meta.get("unbacked_bindings") for n in module.graph.nodes if n not in inputs)
 
     def run(self, inputs: list[Any]) -> Any:
         """It may empty `inputs`."""
@@ -147,7 +149,7 @@ class CompiledGraph:
             outputs = recording.run(self._module, self._tasks, inputs)
         finally:
             report.include(recording.report)
-        if recording.program:
+        if recording.program and self._is_repeatable:
             self._new_sizes.note(sizes, recording.estimate(len(self._tasks)))
             self._entries[key] = [entry._replace(program=recording.program), *self._entries.get(key, ())][:MAX_LAYOUTS]
             if len(self._entries) > MAX_SIZES:
