@@ -55,6 +55,13 @@ def test_a_copy_has_its_own_weights_and_report(duplicate):
     assert twin.report.launches and not fused.report.launches and fused(x).any()
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_a_module_made_from_its_class_is_copied_as_itself(duplicate):
+    fused, x = fuse(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))), torch.randn(3, 4)
+    for other in (fused[:2], type(fused)(nn.Linear(4, 4))):
+        torch.testing.assert_close(duplicate(other)(x), other(x))
+
+
 def test_hooks_run_once_and_its_own_report_is_not_hidden():
     net, calls = Net(), []
     net.report = "mine"

@@ -1,6 +1,7 @@
 """`fusion(module)`: a second handle on the same module, whose calls run in a block."""
 
 import copy
+from functools import wraps
 from typing import Any
 
 import torch
@@ -22,9 +23,16 @@ def fuse_module(module: torch.nn.Module, block: Reentrant) -> Any:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return runner.call(base.__call__, self, *args, **kwargs)
 
+    @wraps(base.__init__)
+    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        """A module made from the handle's class, as a slice of a `Sequential` is, is no handle on this one."""
+        object.__setattr__(self, "__class__", base)
+        base.__init__(self, *args, **kwargs)
+
     hide_from_dynamo(call, with_callees=False)
     members = {
         "__call__": call,
+        "__init__": init,
         "__deepcopy__": lambda self, memo: fuse_module(copy.deepcopy(module, memo), block),
         "__reduce_ex__": lambda self, protocol: (fuse_module, (module, block)),
         "__module__": base.__module__,  # Libraries look a model's class up by its module and name.
