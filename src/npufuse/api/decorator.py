@@ -6,12 +6,15 @@ import sys
 import threading
 import types
 from collections.abc import AsyncGenerator, Callable, Generator, Hashable
+from time import perf_counter
 from typing import Any, Protocol
 
 from npufuse.api import scope
 from npufuse.api.boundaries import size_class
-from npufuse.capture.block import Block
+from npufuse.backends.devices import is_capturing_graph
+from npufuse.capture.block import Block, open_blocks
 from npufuse.capture.parts import Part
+from npufuse.refusal import Aside
 from npufuse.report import Report
 from npufuse.torch_private import hide_from_dynamo
 
@@ -27,9 +30,20 @@ class Runner:
         self._threads: set[int] = set()  # Those that are in a call.
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        key = size_class((*args, *kwargs.values()) if kwargs else args)
+        root = self._home.children.get(key)
+        if root and root.is_idle and not (open_blocks.stack or is_capturing_graph()) and root.skips_block():
+            start = perf_counter()  # Even a block that does nothing would slow a step of a hundred small ops.
+            try:
+                return function(*args, **kwargs)
+            finally:
+                seconds = perf_counter() - start
+                self.total.seconds += seconds
+                self.total.charge((root.name, Aside.SMALL_OPS, None), seconds)
+
         thread = threading.get_ident()
         is_outermost = thread not in self._threads  # An outer call's report includes those of the inner ones.
-        block = self.block.open(self._home, size_class((*args, *kwargs.values()) if kwargs else args))
+        block = self.block.open(self._home, key)
         if block is None:
             return function(*args, **kwargs)
         try:

@@ -28,7 +28,7 @@ def enter(options: Options, home: Part, key: Hashable) -> Block:
     root = home.children.get(key) or home.child(key, "the whole block", parts.GUARDS)
     block = Block(options, this_thread.mode, root, root.begin())
     if not root.is_idle:
-        return _open(block, needs_guards=True, needs_hooks=True)
+        return _open(block, needs_guards=True, needs_hooks=root.expects_children)
     block.part = root if root.is_glanced_at else None
     return _open(block, needs_guards=False, needs_hooks=block.part is not None)
 
@@ -92,6 +92,8 @@ def leave(block: Block) -> None:
 def _finish_report(block: Block) -> None:
     report, root = block.report, block.root
     report.seconds = perf_counter() - block.start
+    if root and block.inner_seconds:
+        root.holds_blocks = True
     if block.has_guards:
         seconds = parts.GUARDS + block.ops * parts.SEEN_OP + block.captured * parts.CAPTURED_CALL
         report.capture_seconds += seconds * _slowness()

@@ -37,6 +37,7 @@ class Part:
         self.name = name
         self.entry_seconds = entry_seconds  # The fixed cost of a call in which anything fuses.
         self.children: dict[Hashable, Part] = {}
+        self.holds_blocks = False  # Other blocks or compiled graphs have run in it, and report to its block.
         self.hides_sizes = False  # Its arguments say little of its work, so it watches its children even when idle.
         self.owner: Any = None  # A weak reference to its module or optimizer, since the key holds only an `id`.
 
@@ -55,6 +56,7 @@ class Part:
         self.eager_seconds = 0.0  # A lower bound.
         self.look_seconds = 0.0  # What is lost by having the mode on, for one call of it and of each child.
         self.is_idle = False  # Nothing in it is worth fusing, so its children need not be told apart either.
+        self._glance_period = 1
         self.wait = 0  # For this many more calls it steps aside.
 
     def child(self, key: Hashable, name: str, entry_seconds: float = 0.0) -> "Part":
@@ -78,10 +80,23 @@ class Part:
         return True
 
     @property
+    def expects_children(self) -> bool:
+        """A block that has called no part so far looks for one only in the first call of each verdict."""
+        return bool(self.children) or self.calls <= 1 or self._calls_until_verdict == CALLS_PER_VERDICT - 1
+
+    @property
     def is_glanced_at(self) -> bool:
         """Whether this call of an idle block watches for parts that it has not met, such as one with larger inputs."""
-        period = min(ceil(HOOKS / GLANCE_SHARE / max(self.eager_seconds, EAGER_OP)), MAX_GLANCE_PERIOD)
-        return bool(self.children) and self.wait % period == 0
+        return bool(self.children) and self.wait % self._glance_period == 0
+
+    def skips_block(self) -> bool:
+        """Counts a call of an idle block and returns True, if that call needs no block at all."""
+        if not (self.is_idle and self.wait) or self.holds_blocks:
+            return False
+        if self.children and (self.wait - 1) % self._glance_period == 0:
+            return False
+        self.wait -= 1
+        return True
 
     def _judge(self) -> None:
         calls = max(self.calls, 1.0)
@@ -101,7 +116,9 @@ class Part:
         self.is_idle = self.saving <= self.entry_seconds
 
         if self.is_idle or self.advantage <= 0:
-            self.wait = max(ceil(self.look_seconds / LOOK_SHARE / max(self.eager_seconds, EAGER_OP)), MIN_WAIT)
+            seconds = max(self.eager_seconds, EAGER_OP)
+            self.wait = max(ceil(self.look_seconds / LOOK_SHARE / seconds), MIN_WAIT)
+            self._glance_period = min(ceil(HOOKS / GLANCE_SHARE / seconds), MAX_GLANCE_PERIOD)
             self._calls_until_verdict = 1
             self._fade(0.0)
         else:

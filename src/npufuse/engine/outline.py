@@ -12,6 +12,8 @@ from npufuse.ir.view import View
 from npufuse.lower.signature import MAX_SIGNATURES, Signature
 from npufuse.schedule.loops import Form
 
+SHORT_ROW = 8
+
 
 class Outline(NamedTuple):
     name: str
@@ -47,6 +49,7 @@ class Facts(NamedTuple):
     constants: list[float]  # The launch scalars that follow from the shapes.
     kernels: int  # How many of PyTorch's kernels the call stands for.
     additions: float
+    short_rows: int  # PyTorch's loops start anew for each of these, where ours run along another axis.
 
 
 @lru_cache(maxsize=MAX_SIGNATURES)
@@ -68,11 +71,12 @@ def facts_of(signature: Signature, may_leave: bool) -> Facts:
             sizes += offset, reach, *shape, *strides
     stages = [node for node in trace.nodes if isinstance(node, Stage)]
     additions = sum([prod(stage.shape) * costs.additions(stage.body) for stage in stages])
+    short_rows = sum([prod(stage.shape[:-1]) for stage in stages if stage.shape[1:] and stage.shape[-1] < SHORT_ROW])
     kernels = ceil(len(signature.stores) / costs.foreach_members) if signature.is_pointwise else 1
     is_elementwise = len(stages) == len(trace.nodes) and not any(stage.reduces for stage in stages)
     is_pieced = len({stage.store.buffer for stage in stages}) < len(stages)
     form = Form(_token(tuple(structure)), not stages, is_elementwise, is_pieced)
-    return Facts(outline, form, sizes, trace.scalars[count:], kernels, additions)
+    return Facts(outline, form, sizes, trace.scalars[count:], kernels, additions, short_rows)
 
 
 @lru_cache(maxsize=MAX_SIGNATURES)

@@ -180,6 +180,7 @@ def eager_seconds(calls: Sequence[Wired], planned: Schedule, costs: Costs, optio
             if signature.name in costs.faster_alone:
                 additions *= costs.alone_speedup
             seconds += count * costs.seconds(signature.traffic, additions, working_set)
+            seconds += count * costs.eager_row * facts.short_rows
     large = {slot: nbytes for slot, nbytes in planned.fresh.items() if slot >= 0 and nbytes >= LARGE_RESULT_BYTES}
     huge = sum([nbytes for nbytes in large.values() if nbytes >= HUGE_RESULT_BYTES])
     # A result that soon dies leaves its pages to the next, unless it is so large that they are unmapped.

@@ -45,6 +45,7 @@ class CpuBackend:
         cache_bytes=16 << 20,
         cached_byte=8e-12,
         fresh_byte=3.5e-10,
+        eager_row=1.5e-9,
         faster_alone=frozenset(_FASTER_ALONE.split()),
         alone_speedup=6.0,
     )
