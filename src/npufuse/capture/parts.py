@@ -21,12 +21,12 @@ CAPTURED_BUFFER = 2e-6  # and for each of the call's buffers.
 FLUSH = 8e-5
 CUT = 1.5e-4  # To change the mode while calls are pending: a flush, and the fusion that is lost across it.
 GUARDS = 2.5e-4  # To install and remove them.
-HOOKS = 3e-5  # Likewise for those that tell of parts.
+HOOKS = 1e-4  # Likewise for those that tell of parts.
 
 CALLS_PER_VERDICT = 3
-LOOK_SHARE = 0.012  # Of the time of a part that has stepped aside, what goes to trying it again,
+LOOK_SHARE = 0.006  # Of the time of a part that has stepped aside, what goes to trying it again,
 GLANCE_SHARE = 0.005  # and what goes to watching it for new parts.
-MIN_WAIT, MAX_GLANCE_PERIOD = 16, 16
+MIN_WAIT, MAX_GLANCE_PERIOD = 16, 32
 MAX_CHILDREN = 1024
 
 
