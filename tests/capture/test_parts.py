@@ -99,7 +99,7 @@ def train(model, table, optimizer, batch):
 
 @pytest.mark.parametrize("form", ["decorated", "with in a loop", "one block"])
 def test_a_small_model_runs_eagerly_beside_a_fused_loss_and_optimizer(form):
-    model, table = small_model(), nn.Parameter(torch.rand(2 * LARGE))
+    model, table = small_model(), nn.Parameter(torch.rand(4 * LARGE))
     ours = model, table, torch.optim.AdamW([*model.parameters(), table]), torch.randn(4, 8)
     theirs = copy.deepcopy(ours)
     optimizer_modes = []

@@ -20,6 +20,7 @@ class Costs:
     cached_byte: float = 0.0  # and each of those bytes takes this long.
     fresh_byte: float = 0.0  # What the first write to a large new allocation adds, in page faults.
     eager_row: float = 0.0  # What PyTorch's kernel spends on a row of a few elements.
+    row_additions: float = 0.0  # What a generated kernel spends on each operand at the start of a row.
     primitives: Mapping[str, float] = field(default_factory=dict)  # Where `prims.cost` is wrong for this backend.
     faster_alone: frozenset[str] = frozenset()  # The ops whose generated kernel beats PyTorch's with nothing fused.
     foreach_members: int = 1  # How many tensors of a foreach op one of PyTorch's kernels takes.

@@ -123,4 +123,5 @@ def additions(call: KernelCall, costs: Costs) -> float:
     body = [
         instr for instr, span in zip(kernel.body, kernel.spans, strict=True) if span & lanes or instr.prim in REDUCTIONS
     ]
-    return prod(call.views[0].shape) * costs.additions(body)
+    *outer, row = call.views[0].shape
+    return prod(outer) * (row * costs.additions(body) + len(call.views) * costs.row_additions)

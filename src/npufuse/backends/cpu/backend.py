@@ -46,6 +46,7 @@ class CpuBackend:
         cached_byte=8e-12,
         fresh_byte=3.5e-10,
         eager_row=1.5e-9,
+        row_additions=150.0,
         faster_alone=frozenset(_FASTER_ALONE.split()),
         alone_speedup=6.0,
     )
