@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.quasirandom import SobolEngine
 
+import npufuse
 from npufuse import Flush
 
 aten = torch.ops.aten
@@ -95,11 +96,14 @@ def test_extension_with_no_dispatch_key(grad_mode):
         return torch.ops.npufuse_native.total(pending()), torch.ops.npufuse_native.total.default(pending())
 
 
+@pytest.mark.parametrize("around_forward", [contextlib.nullcontext, npufuse.eager])
 @as_eager
-def test_extension_with_a_backward_pass_of_its_own(monkeypatch):
+def test_extension_with_a_backward_pass_of_its_own(monkeypatch, around_forward):
     monkeypatch.setattr("npufuse.torch_private.is_extension_node", lambda node: node.name() == "TwiceBackward")
     weight = sample().requires_grad_()
-    (torch.ops.npufuse_native.twice(weight * 2) * pending()).sum().backward()
+    with around_forward():
+        result = torch.ops.npufuse_native.twice(weight * 2)
+    (result * pending()).sum().backward()
     return weight.grad
 
 

@@ -10,6 +10,7 @@ import torch
 
 from npufuse import torch_private as private
 from npufuse.backends.devices import ACCELERATORS
+from npufuse.capture.block import open_blocks
 from npufuse.capture.queue import queue
 from npufuse.guards import names_private as names
 from npufuse.guards import rules
@@ -32,7 +33,7 @@ registry.on_change.append(_ways.clear)
 
 def calls_op(original: Function) -> Function:
     def guarded(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if mode_count():
+        if mode_count() or open_blocks.stack:  # A part that has stepped aside may be followed by a fused backward pass.
             way, _ = _ways.get(id(op)) or _ways.setdefault(id(op), (_way_of(op), op))
             if way:
                 return way(original, op, args, kwargs)
