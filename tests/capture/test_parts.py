@@ -170,6 +170,26 @@ def test_the_mode_comes_back_after_an_error_in_a_part():
     assert mode_count() == 0 and nn.Module._compiled_call_impl is None
 
 
+def test_a_flush_that_fails_at_the_edge_of_a_part_leaves_the_mode_on(monkeypatch):
+    sample, large = torch.no_grad()(small_model()), torch.ones(LARGE)
+    with npufuse.fusion():
+        for _ in range(SETTLED):
+            sample(torch.ones(8))
+        _pending = chain(large)
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr("npufuse.engine.plan.Plan.run", lambda *_: 1 / 0)
+            sample(torch.ones(8))
+        assert mode_count() == 1 and torch.is_grad_enabled()
+
+
+def test_many_small_pieces_are_joined_by_pytorch():
+    small, large = torch.randn(100, 1024).unbind(), torch.randn(10, 1 << 17).unbind()
+    with npufuse.fusion() as report:
+        joined = torch.stack(small) * 2, torch.cat([piece * 2 for piece in large])
+    assert report.fallbacks[("aten.stack.default", npufuse.Refusal.TOO_SMALL)] == 1 and report.ops_fused == 11
+    torch.testing.assert_close(joined, (torch.stack(small) * 2, torch.cat(large) * 2), rtol=0, atol=0)
+
+
 def test_every_run_takes_the_same_decisions():
     def run():
         torch.manual_seed(0)

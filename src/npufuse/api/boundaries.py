@@ -66,6 +66,8 @@ class Visit:
     __slots__ = ("block", "inner_seconds", "outer", "part", "start", "was_on")
 
     def __init__(self, block: Block, part: Part | None, is_on: bool) -> None:
+        if block.is_on and not is_on:
+            queue.flush_all(Flush.ASIDE)  # First, so that an error leaves the block as it was.
         self.block, self.part, self.outer, self.was_on = block, part, block.part, block.is_on
         self._switch(None if part is None or (part.is_idle and not part.hides_sizes) else part, is_on)
         self.start, self.inner_seconds = perf_counter(), block.inner_seconds
@@ -78,18 +80,18 @@ class Visit:
             else:
                 inner_seconds = block.inner_seconds - self.inner_seconds
                 block.report_aside(part.name, Aside.SMALL_OPS, perf_counter() - self.start, inner_seconds)
-        self._switch(self.outer, self.was_on)
+        try:
+            if block.is_on and not self.was_on:
+                queue.flush_all(Flush.ASIDE)
+        finally:
+            self._switch(self.outer, self.was_on)
 
     def _switch(self, part: Part | None, is_on: bool) -> None:
         block = self.block
         block.enter_part(part)
         if is_on != block.is_on:
-            try:
-                if not is_on:
-                    queue.flush_all(Flush.ASIDE)
-            finally:
-                block.is_on = is_on
-                block.mode.follow_blocks()
+            block.is_on = is_on
+            block.mode.follow_blocks()
 
 
 def _watching_block() -> Block | None:
@@ -210,8 +212,12 @@ def _hook_entry(find: Callable[[Any, FrameType], Visit | None], original: Callab
     @wraps(original)
     def enter(context: Any) -> Any:
         result = original(context)
-        if visit := find(context, sys._getframe(1)):
-            _open_contexts[id(context)] = visit
+        try:
+            if visit := find(context, sys._getframe(1)):
+                _open_contexts[id(context)] = visit
+        except BaseException:  # From the flush. The `with` statement will not close a context that failed to open.
+            context.__exit__(None, None, None)
+            raise
         return result
 
     return enter

@@ -34,7 +34,7 @@ class Fusable(Eager):
         self.joins = private.parameters_of(operator.op)[0].type == "List[Tensor]"  # As `cat` does.
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs, weight: int = 1) -> Any:
-        if self.joins and len(args[0]) > MAX_SMALL_PIECES and self._has_small_pieces(block, args[0]):
+        if self.joins and not block.options.fuses_all and _are_many_and_small(args[0]):
             return self.fall_back(block, args, kwargs, _TOO_SMALL, weight)
         is_small = block.min_numel and self._is_small(args, block.min_numel)
         if is_small and not (queue.buffers and self._meets_pending(args, kwargs)):
@@ -52,13 +52,6 @@ class Fusable(Eager):
         except Refused as refused:
             reason = refused.reason
         return self.fall_back(block, args, kwargs, reason, weight)
-
-    def _has_small_pieces(self, block: Block, pieces: Sequence[torch.Tensor]) -> bool:
-        """Each piece is a node to plan and to launch, where PyTorch copies a small one in less time than either."""
-        samples = pieces[:: len(pieces) // MAX_SMALL_PIECES]
-        return not block.options.fuses_all and sum([piece.numel() for piece in samples]) < MIN_PIECE_NUMEL * len(
-            samples
-        )
 
     def _first_bypass(self, block: Block, args: tuple, kwargs: Kwargs, weight: int) -> Any:
         result = self.fall_back(block, args, kwargs, _TOO_SMALL, weight)
@@ -93,12 +86,8 @@ class Fusable(Eager):
             raise Refused(signature)
         if signature.is_small and not meets_pending and not (queue.buffers and self._meets_pending(args, kwargs)):
             raise Refused(_TOO_SMALL)
-        if (
-            (sweeps := self.declaration.sweeps)
-            and not block.options.fuses_all
-            and sweeps(*args)
-            and not queue.conflicts(args[:1])
-        ):
+        sweeps = self.declaration.sweeps
+        if sweeps and not block.options.fuses_all and sweeps(*args) and not queue.conflicts(args[:1]):
             raise Refused(Refusal.ALONE)
         if signature.index_checks:
             queue.settle([tensors[check.tensor] for check in signature.index_checks], (), Flush.INDEX_CHECK)
@@ -117,6 +106,14 @@ class Fusable(Eager):
         for position in signature.absent:
             results.insert(position, None)
         return tuple(results)
+
+
+def _are_many_and_small(pieces: Sequence[torch.Tensor]) -> bool:
+    """Each piece is a node to plan and to launch, where PyTorch copies a small one in less time than either."""
+    if len(pieces) <= MAX_SMALL_PIECES:
+        return False
+    samples = pieces[:: len(pieces) // MAX_SMALL_PIECES]
+    return sum([piece.numel() for piece in samples]) < MIN_PIECE_NUMEL * len(samples)
 
 
 def _is_off_host(arg: Any) -> bool:

@@ -26,7 +26,7 @@ HOOKS = 1e-4  # Likewise for those that tell of parts.
 CALLS_PER_VERDICT = 3
 LOOK_SHARE = 0.006  # Of the time of a part that has stepped aside, what goes to trying it again,
 GLANCE_SHARE = 0.005  # and what goes to watching it for new parts.
-MIN_WAIT, MAX_GLANCE_PERIOD = 16, 32
+MIN_WAIT, MAX_WAIT, MAX_GLANCE_PERIOD = 16, 1024, 32  # In calls.
 MAX_CHILDREN = 1024
 
 
@@ -117,7 +117,7 @@ class Part:
 
         if self.is_idle or self.advantage <= 0:
             seconds = max(self.eager_seconds, EAGER_OP)
-            self.wait = max(ceil(self.look_seconds / LOOK_SHARE / seconds), MIN_WAIT)
+            self.wait = min(max(ceil(self.look_seconds / LOOK_SHARE / seconds), MIN_WAIT), MAX_WAIT)
             self._glance_period = min(ceil(HOOKS / GLANCE_SHARE / seconds), MAX_GLANCE_PERIOD)
             self._calls_until_verdict = 1
             self._fade(0.0)
