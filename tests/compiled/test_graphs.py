@@ -255,7 +255,7 @@ def test_a_size_is_recorded_when_it_comes_again_or_is_large(monkeypatch):
     monkeypatch.setattr(new_sizes, "SIGNATURE", 0)
     monkeypatch.setattr(new_sizes, "PLAN", 0)
     run, fused = compiled(function, dynamic=True), []
-    for rows in (5, 6, 7, 6, 6, 8, 2000):
+    for rows in (5, 6, 7, 6, 6, 8, 400_000):
         inputs = random((rows, 4), (3,))
         torch.testing.assert_close(outcome(run, inputs, rows), outcome(function, inputs, rows), rtol=1e-4, atol=1e-4)
         report = npufuse.compiled_report(reset=True)

@@ -169,6 +169,8 @@ def _visit_inference(_: object, caller: FrameType) -> Visit | None:
     if caller.f_code is not _DECORATED_CALL or (block := _watching_block()) is None or block.part is not block.root:
         return None
     function, args = private.decorated_call_in(caller)
+    if str(getattr(function, "__module__", None)).startswith("torch."):  # A helper, such as one that sorts gradients.
+        return None
     part = _find(block, (id(function), size_class(args)), getattr(function, "__qualname__", "a function"))
     part.hides_sizes = True
     return _visit(block, part)

@@ -26,22 +26,23 @@ class Estimate(NamedTuple):
 
     recording_seconds: float
     saved_seconds: float
+    traffic_seconds: float  # The part of the saving that grows with the sizes.
 
 
 class NewSizes:
     def __init__(self) -> None:
         self._seen: set[tuple[int, ...]] = set()
         self._sizes: list[int] = []
-        self._estimate = Estimate(0.0, 0.0)
+        self._estimate = Estimate(0.0, 0.0, 0.0)
 
     def note(self, sizes: list[int], estimate: Estimate) -> None:
         self._sizes, self._estimate = sizes, estimate
 
     def should_record(self, sizes: list[int]) -> bool:
-        """`sizes` are the graph's integer inputs. What fusing saves is taken to grow as the fastest of them."""
+        """`sizes` are the graph's integer inputs. The traffic is taken to grow as the fastest of them."""
         growths = [size / max(old, 1) for size, old in zip(sizes, self._sizes, strict=False) if size != old]
-        cost, saving = self._estimate
-        if not growths or cost <= NEGLIGIBLE_SECONDS + saving * max(growths):
+        cost, saving, traffic = self._estimate
+        if not growths or cost <= NEGLIGIBLE_SECONDS + saving + traffic * (max(growths) - 1):
             return True
         if tuple(sizes) in self._seen:
             self._seen.discard(tuple(sizes))  # If its program is dropped for lack of room, it starts afresh.

@@ -64,9 +64,12 @@ class Recording:
         self._signatures: set[Signature] = set()
 
     def estimate(self, nodes: int) -> new_sizes.Estimate:
-        plans = [step.plan for step in self._steps if isinstance(step, PlanRun)]
+        runs = [step for step in self._steps if isinstance(step, PlanRun)]
+        plans = [run.plan for run in runs]
+        byte = min([run.context.device.backend.costs.byte for run in runs], default=0.0)
         cost = nodes * new_sizes.NODE + len(self._signatures) * new_sizes.SIGNATURE + len(set(plans)) * new_sizes.PLAN
-        return new_sizes.Estimate(cost, self.report.modelled_seconds - sum([plan.seconds for plan in plans]))
+        saved = self.report.modelled_seconds - sum([plan.seconds for plan in plans])
+        return new_sizes.Estimate(cost, saved, self.report.bytes_saved * byte)
 
     def run(self, module: GraphModule, tasks: list[Task], inputs: list[Any]) -> Any:
         """No tensor may be in `inputs` twice. It empties that list."""
