@@ -151,6 +151,16 @@ def test_a_sampling_loop_steps_aside_in_one_block_and_still_fuses_a_large_model(
     assert report.launches == 4
 
 
+def test_a_backward_pass_is_known_again_whoever_calls_the_step():
+    model, large, modes = small_model(), torch.ones(4 * LARGE), []
+    model.inner[0].weight.register_hook(lambda _: modes.append(mode_count()))
+    step = npufuse.fusion(lambda: (model(torch.ones(8)).sum().backward(), chain(large)))
+    for _ in range(SETTLED):
+        step()
+    step()
+    assert modes[0] == 1 and modes[-2:] == [0, 0] and step.report.launches == SETTLED + 1
+
+
 def test_a_part_that_steps_aside_reads_results_that_were_pending():
     model, large = small_model(), torch.randn(LARGE)
     with npufuse.fusion() as report, torch.inference_mode():

@@ -27,6 +27,7 @@ from npufuse.lower.key import PLAIN
 from npufuse.refusal import Aside, Flush
 
 SITE_DEPTH = 6
+BACKWARD_DEPTH = 3  # Up to the caller of `Tensor.backward`. The block around it tells the rest.
 _DECORATED_CALL = torch.no_grad()(lambda: None).__code__  # Torch's wrapper, the same for every function.
 
 # The profiler's ranges that are parts, by how their names begin.
@@ -51,10 +52,10 @@ def size_class(args: Iterable[Any], depth: int = 2) -> int:
     return largest
 
 
-def call_site(frame: FrameType | None) -> Hashable:
+def call_site(frame: FrameType | None, depth: int = SITE_DEPTH) -> Hashable:
     """Where a frame and its callers are. The frame alone may be that of a helper which serves many programs."""
     places: list[int] = []
-    while frame and len(places) < 2 * SITE_DEPTH:
+    while frame and len(places) < 2 * depth:
         places += id(frame.f_code), frame.f_lasti
         frame = frame.f_back
     return tuple(places)
@@ -149,7 +150,7 @@ def _visit_backward(caller: FrameType) -> Visit | None:
     block = _watching_block()
     if block is None:
         return None
-    key = call_site(caller), frozenset(block.forward_parts)
+    key = call_site(caller, BACKWARD_DEPTH), frozenset(block.forward_parts)
     block.forward_parts.clear()
     return _visit(block, _find(block, key, "backward"))
 
