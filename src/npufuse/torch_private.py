@@ -303,6 +303,10 @@ def drop_light_modes() -> list[Any]:
     return modes
 
 
+def active_modes() -> list[Any]:
+    return list(map(_C._get_dispatch_stack_at, range(mode_count())))
+
+
 def _take_modes() -> list[Any]:
     return [pop_mode(None) for _ in range(mode_count())]
 

@@ -8,7 +8,8 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import torch
 
-from npufuse.api import scope
+from npufuse import guards
+from npufuse.api import recomputation, scope
 from npufuse.api.boundaries import call_site
 from npufuse.api.decorator import decorate
 from npufuse.api.module import fuse_module
@@ -135,5 +136,6 @@ def flush() -> None:
     queue.flush_all(Flush.REQUESTED)
 
 
+guards.add(recomputation.GUARDS)
 _document(fusion)
 hide_from_dynamo(fusion, eager, flush, Fusion.__enter__, Fusion.open, _Eager.open, Fusion.__exit__)

@@ -20,6 +20,7 @@ from npufuse import forks
 from npufuse import torch_private as private
 from npufuse.backends.devices import is_capturing_graph
 from npufuse.capture.block import Block
+from npufuse.capture.checkpoints_private import is_in_checkpoint
 from npufuse.capture.mode import this_thread
 from npufuse.capture.parts import CUT, Part
 from npufuse.capture.queue import queue
@@ -101,7 +102,9 @@ def _watching_block() -> Block | None:
     if not blocks or (block := blocks[-1]).part is None:
         return None
     # The count is off within an op's own kernel, under another mode, and in code that runs with the mode lifted.
-    return block if private.mode_count() == block.is_on and not torch.jit.is_tracing() else None
+    if private.mode_count() != block.is_on or torch.jit.is_tracing():
+        return None
+    return None if is_in_checkpoint() else block  # A checkpoint is recomputed with the mode as it was at its start.
 
 
 def _find(block: Block, key: Hashable, name: str, owner: object = None) -> Part:

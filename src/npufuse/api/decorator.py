@@ -11,7 +11,6 @@ from typing import Any, Protocol
 
 from npufuse.api import scope
 from npufuse.api.boundaries import size_class
-from npufuse.backends.devices import is_capturing_graph
 from npufuse.capture.block import Block, open_blocks
 from npufuse.capture.parts import Part
 from npufuse.refusal import Aside
@@ -32,7 +31,7 @@ class Runner:
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         key = size_class((*args, *kwargs.values()) if kwargs else args)
         root = self._home.children.get(key)
-        if root and root.is_idle and not (open_blocks.stack or is_capturing_graph()) and root.skips_block():
+        if root and root.is_idle and not (open_blocks.stack or scope.must_stay_on()) and root.skips_block():
             start = perf_counter()  # Even a block that does nothing would slow a step of a hundred small ops.
             try:
                 return function(*args, **kwargs)

@@ -11,6 +11,7 @@ from npufuse.api.boundaries import hooks
 from npufuse.backends.devices import is_capturing_graph
 from npufuse.capture import parts
 from npufuse.capture.block import Block
+from npufuse.capture.checkpoints_private import is_in_checkpoint
 from npufuse.capture.interrupts import HeldInterrupt
 from npufuse.capture.mode import this_thread
 from npufuse.capture.parts import Part
@@ -21,16 +22,26 @@ from npufuse.refusal import Aside, Flush
 with_statements = Part("the program")  # Its children are the `with` blocks, by where they stand.
 
 
+def must_stay_on() -> bool:
+    """Whether the code at hand will be run again, as a captured graph or by a checkpoint, and must do the same then."""
+    return is_capturing_graph() or is_in_checkpoint()
+
+
 def enter(options: Options, home: Part, key: Hashable) -> Block:
     """Opens a block. What has been learnt of it is kept in `home`, under `key`."""
-    if options.fuses_all or is_capturing_graph():
-        return _open(Block(options, this_thread.mode, None, True), needs_guards=True, needs_hooks=False)
+    if options.fuses_all or must_stay_on():
+        return enter_unjudged(options)
     root = home.children.get(key) or home.child(key, "the whole block", parts.GUARDS)
     block = Block(options, this_thread.mode, root, root.begin())
     if not root.is_idle:
         return _open(block, needs_guards=True, needs_hooks=root.expects_children)
     block.part = root if root.is_glanced_at else None
     return _open(block, needs_guards=False, needs_hooks=block.part is not None)
+
+
+def enter_unjudged(options: Options) -> Block:
+    """Opens a block in which the mode stays on."""
+    return _open(Block(options, this_thread.mode, None, True), needs_guards=True, needs_hooks=False)
 
 
 def enter_eager(options: Options) -> Block:
@@ -118,4 +129,4 @@ def _close_in_child() -> None:
     this_thread.mode.follow_blocks()
 
 
-private.hide_from_dynamo(enter, enter_eager, leave)
+private.hide_from_dynamo(must_stay_on, enter, enter_unjudged, enter_eager, leave)

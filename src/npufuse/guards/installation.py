@@ -40,7 +40,12 @@ class Installation:
         self.patches = Patches()
         # A module is never imported just to be guarded: its rows wait until the program imports it.
         self.awaited = {*_ACCELERATORS, *(path.partition(":")[0] for _, path, _ in TABLE)}
-        self.patches.extend([(SourceFileLoader, "exec_module", self._imports)], is_applied=False)
+        self.add([(SourceFileLoader, "exec_module", self._imports)])
+
+    def add(self, targets: list[Target]) -> None:
+        """Guards more than the table names."""
+        with self._lock:
+            self.patches.extend(targets, is_applied=self._users > 0)
 
     def _imports(self, original: Function) -> Function:
         def guarded(loader: Any, module: Any) -> None:
@@ -55,7 +60,7 @@ class Installation:
         with self._lock:
             if module in self.awaited:
                 self.awaited.remove(module)
-                self.patches.extend(targets, is_applied=self._users > 0)
+                self.add(targets)
 
     def install(self) -> None:
         for module in sys.modules.keys() & self.awaited:
@@ -78,5 +83,5 @@ class Installation:
 
 
 installation = Installation()
-install, uninstall = installation.install, installation.uninstall
+add, install, uninstall = installation.add, installation.install, installation.uninstall
 forks.reset_in_child(installation.reset)

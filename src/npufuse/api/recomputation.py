@@ -1,0 +1,65 @@
+"""Gives a checkpoint's recomputation the mode if, and only if, its forward pass had it.
+
+`checkpoint(use_reentrant=False)` needs both to save the same tensors. But torch takes other branches under a mode, and
+a sum's last bits, which can decide a top-k, depend on whether it is fused.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple, cast
+
+from npufuse import torch_private as private
+from npufuse.api import scope
+from npufuse.capture import checkpoints_private as checkpoints
+from npufuse.capture.mode import FusionMode
+from npufuse.capture.queue import queue
+from npufuse.guards.patches import Function, Target
+from npufuse.lower.options import Options
+from npufuse.refusal import Flush
+
+
+def _options_in_force() -> Options | None:
+    """None if the mode is off. On a thread of the autograd engine's, it may be another thread's mode."""
+    blocks = [mode.block for mode in private.active_modes() if isinstance(mode, FusionMode) and mode.block]
+    return blocks[-1].options if blocks else None
+
+
+class _Recomputation(NamedTuple):
+    function: Callable[..., None]
+    options: Options | None  # Of the forward pass.
+
+    def __call__(self, *args: Any) -> None:
+        wanted, in_force = self.options, _options_in_force()
+        if wanted is in_force:
+            return self.function(*args)
+        queue.flush_all(Flush.BLOCK)
+        block = scope.enter_unjudged(wanted) if wanted else scope.enter_eager(cast(Options, in_force))
+        try:
+            with nullcontext() if wanted else private.lifted_modes():  # A block rules only its own thread's mode.
+                return self.function(*args)
+        finally:
+            scope.leave(block)
+
+
+def _notes_forward(original: Function) -> Function:
+    def guarded(hooks: Any, frame: Any) -> None:
+        frame.recompute_fn = _Recomputation(frame.recompute_fn, _options_in_force())
+        original(hooks, frame)
+
+    return guarded
+
+
+def _notes_recomputation(original: Function) -> Function:
+    def guarded(hooks: Any, frame_ref: Any, *args: Any) -> None:
+        frame = frame_ref()
+        if type(frame.recompute_fn) is not _Recomputation:  # No guard saw the forward pass, so no mode did.
+            frame.recompute_fn = _Recomputation(frame.recompute_fn, None)
+        original(hooks, frame_ref, *args)
+
+    return guarded
+
+
+GUARDS: list[Target] = [
+    (checkpoints.ForwardHooks, "__init__", _notes_forward),
+    (checkpoints.RecomputationHooks, "__init__", _notes_recomputation),
+]
