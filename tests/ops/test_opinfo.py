@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from ops.alone import left_alone
 from ops.interpreted import interpreted
 from ops.opinfo import Sweep, fused_ops
 
@@ -22,6 +23,15 @@ def test_a_sample_of_every_fused_op(dtype):
         for op in fused_ops():
             sweep.run(op, dtype, limit=1)
     finish(sweep)
+
+
+def test_every_op_that_may_be_left_alone_fills_its_result_where_that_lies():
+    sweep = Sweep("auto")
+    with interpreted(), left_alone() as (ran, faults):
+        for op in fused_ops():
+            sweep.run(op, torch.float32, limit=None if "loss" in op.name or "entropy" in op.name else 2)
+    assert not (faults or sweep.mismatches), "\n".join([*faults, *sweep.mismatches])
+    assert len(ran) > 200
 
 
 def test_error_inputs_raise_as_in_eager():

@@ -23,6 +23,8 @@ LONE = {
     "cast": lambda x, y: x.to(torch.bfloat16),
     "text": lambda x, y: functional.gelu(x, approximate="tanh"),
     "reduction": lambda x, y: x.amax(0, keepdim=True),
+    "loss": lambda x, y: functional.mse_loss(x, y),
+    "weighted loss": lambda x, y: functional.binary_cross_entropy(x, y, y, reduction="sum"),
     "stages": lambda x, y: x.softmax(-1),
     "pieces": lambda x, y: torch.cat([x, y], 1),
 }
@@ -43,7 +45,7 @@ def costs(monkeypatch):
 
 @pytest.mark.parametrize("name", LONE)
 def test_a_lone_op_has_eagers_bits_and_builds_nothing(name):
-    ours = torch.randn(512, 512), torch.randn(512, 512)
+    ours = torch.rand(512, 512), torch.rand(512, 512)
     theirs = [tensor.clone() for tensor in ours]
     with npufuse.fusion() as report:
         result = LONE[name](*ours)

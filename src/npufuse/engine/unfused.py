@@ -18,7 +18,7 @@ _COPIES = (aten.clone.default, aten._to_copy.default)
 
 
 def unfused_node(signature: Signature) -> Vendor | None:
-    """None if PyTorch could only compute the result elsewhere and copy it, or if the call is the vendor's anyway."""
+    """None if PyTorch would compute a large result elsewhere and copy it, or if the call is the vendor's anyway."""
     arrays = [tensor for tensor in signature.tensors if isinstance(tensor, Array)]
     is_ours = not any(isinstance(node, Vendor) for node in signature.trace.nodes)
     if not is_ours or len(signature.stores) != 1 or signature.returns_tuple or len(arrays) != len(signature.uses):
@@ -27,7 +27,8 @@ def unfused_node(signature: Signature) -> Vendor | None:
     if signature.op in _COPIES:
         return Vendor(loads, store, (), run=_copy)
     # Without a float tensor, the arithmetic may depend on the default dtype, which can change before the flush.
-    form = _out_form(signature.op) if signature.outputs else (signature.op, None)
+    # A single number is copied, since the out= form of a loss would use it as room for every element's loss.
+    form = _out_form(signature.op) if signature.outputs and store.shape else (signature.op, None)
     if form is None or not any(array.dtype.is_float for array in arrays):
         return None
     return Vendor(loads, store, tuple(range(signature.number_count)), run=_caller(signature, *form))
@@ -51,14 +52,16 @@ def _copy(out: torch.Tensor, operands: Sequence[torch.Tensor], _: Sequence[float
 
 def _caller(signature: Signature, op: OpOverload, out_name: str | None) -> Callable[..., None]:
     kernel, args, kwargs = kernel_of(op), signature.args, signature.kwargs
-    buffers = [use.view.buffer for use in signature.uses]
+    buffers, copies = [use.view.buffer for use in signature.uses], bool(signature.outputs) and not out_name
 
     def run(out: torch.Tensor, operands: Sequence[torch.Tensor], numbers: Sequence[float]) -> None:
         tensors = dict(zip(buffers, operands, strict=True))
         keywords = {name: real_argument(arg, tensors, numbers) for name, arg in kwargs.items()}
-        kernel(
-            *[real_argument(arg, tensors, numbers) for arg in args], **keywords, **({out_name: out} if out_name else {})
-        )
+        if out_name:
+            keywords[out_name] = out
+        result = kernel(*[real_argument(arg, tensors, numbers) for arg in args], **keywords)
+        if copies:
+            out.copy_(result)
 
     return run
 
