@@ -10,6 +10,8 @@ from npufuse.ir.prims import REDUCTIONS, cost
 _WORTH_KEEPING = 8  # The cost from which a value is cheaper to write to scratch and read back than to recompute.
 _WORTH_HOISTING = 4  # Likewise for a value that is written once and read in every row.
 _MAX_UNROLLED = 300  # The cost of a loop body beyond which compiling it would take too long.
+_LONG_CHAIN = 100  # The cost of dependent instructions past which a core cannot look ahead to the next vector.
+_MAX_UNROLLED_CHAIN = 640  # A body with such a chain mostly waits unless it is unrolled, so it may be larger.
 _LIGHT = 8  # The cost of a pass that only waits for memory, however it is written.
 _COLUMN_BYTES = 32 << 10  # What a block of columns may keep, so that it stays in the first-level cache.
 _MIN_BLOCK, _MAX_BLOCK = 256, 4096
@@ -158,7 +160,15 @@ class Passes:
             return 1
         work = self._cost(set(each.values) - each.fetched) + len(each.fetched)
         choices = (2,) if work < _LIGHT and not each.reductions else (4, 2)
-        return next((ways for ways in choices if ways * work <= _MAX_UNROLLED), 1)
+        limit = _MAX_UNROLLED_CHAIN if self._longest_chain(each) >= _LONG_CHAIN else _MAX_UNROLLED
+        return next((ways for ways in choices if ways * work <= limit), 1)
+
+    def _longest_chain(self, each: Pass) -> int:
+        ends: dict[int, int] = {}
+        for value in sorted(set(each.values) - each.fetched):
+            start = max([ends.get(arg, 0) for arg in self.kernel.body[value].args], default=0)
+            ends[value] = start + self._cost([value])
+        return max(ends.values(), default=0)
 
     @cached_property
     def prefetch_axis(self) -> int:
