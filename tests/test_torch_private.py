@@ -39,9 +39,9 @@ def test_every_guarded_name_exists():
 
 
 def test_no_other_module_uses_a_private_name():
-    package = Path(private.__file__).parent
+    allowed = Path(private.__file__).parent
     pattern = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import _")
-    sources = [path for path in package.rglob("*.py") if not path.name.endswith("_private.py")]
+    sources = [path for path in allowed.parent.rglob("*.py") if path.parent != allowed]
     assert [path.name for path in sources if pattern.search(path.read_text())] == []
 
 

@@ -20,12 +20,12 @@ from npufuse import forks
 from npufuse import torch_private as private
 from npufuse.backends.devices import is_capturing_graph
 from npufuse.capture.block import Block
-from npufuse.capture.checkpoints_private import is_in_checkpoint
 from npufuse.capture.mode import this_thread
 from npufuse.capture.parts import CUT, Part
 from npufuse.capture.queue import queue
 from npufuse.lower.key import PLAIN
 from npufuse.refusal import Aside, Flush
+from npufuse.torch_private.checkpoints import is_in_checkpoint
 
 SITE_DEPTH = 6
 BACKWARD_DEPTH = 3  # Up to the caller of `Tensor.backward`. The block around it tells the rest.

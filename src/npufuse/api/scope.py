@@ -11,13 +11,13 @@ from npufuse.api.boundaries import hooks
 from npufuse.backends.devices import is_capturing_graph
 from npufuse.capture import parts
 from npufuse.capture.block import Block
-from npufuse.capture.checkpoints_private import is_in_checkpoint
 from npufuse.capture.interrupts import HeldInterrupt
 from npufuse.capture.mode import this_thread
 from npufuse.capture.parts import Part
 from npufuse.capture.queue import queue
 from npufuse.lower.options import Options
 from npufuse.refusal import Aside, Flush
+from npufuse.torch_private.checkpoints import is_in_checkpoint
 
 with_statements = Part("the program")  # Its children are the `with` blocks, by where they stand.
 

@@ -9,13 +9,12 @@ import torch
 
 from npufuse import torch_private as private
 from npufuse.capture import foreign
-from npufuse.capture import layers_private as layers
 from npufuse.capture.block import Block
 from npufuse.capture.queue import queue
 from npufuse.engine.source_line import user_line
 from npufuse.lower.key import PLAIN
 from npufuse.refusal import Flush, Refusal
-from npufuse.torch_private import OpOverload, resolve_lazy_signs
+from npufuse.torch_private import OpOverload, layers, resolve_lazy_signs
 
 Kwargs = dict[str, Any]
 

@@ -12,11 +12,11 @@ from npufuse import torch_private as private
 from npufuse.backends.devices import ACCELERATORS
 from npufuse.capture.block import open_blocks
 from npufuse.capture.queue import queue
-from npufuse.guards import names_private as names
 from npufuse.guards import rules
 from npufuse.guards.patches import Function
 from npufuse.lower import registry
 from npufuse.refusal import Flush
+from npufuse.torch_private import guarded as names
 from npufuse.torch_private import mode_count
 
 _Way = Callable[[Function, Any, tuple, dict[str, Any]], Any]

@@ -5,12 +5,12 @@ Each row is a rule, a module or a class in it, and names there. A name that this
 
 from functools import partial
 
-from npufuse.guards import names_private as names
 from npufuse.guards import rules
 from npufuse.guards.blame import shows_warning
 from npufuse.guards.op_calls import calls_op
 from npufuse.guards.patches import Rule
 from npufuse.refusal import Flush
+from npufuse.torch_private import guarded as names
 
 _setting, _flushes = partial(rules.flushes, Flush.SETTING), partial(rules.flushes, Flush.OPAQUE)
 

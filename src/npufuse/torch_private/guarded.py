@@ -1,4 +1,4 @@
-"""The parts of the table that name private things of torch. tests/test_torch_private.py checks that each exists."""
+"""The parts of `guards/table.py` that name private things of torch. tests/test_torch_private.py checks each."""
 
 STORAGE_ACCESSES = "_write_file _set_from_file _byteswap _swap_data_ptr_ _resize_with_addr_ _set_cdata"
 OPAQUE_CALLS = [

@@ -1,4 +1,4 @@
-"""The private names of torch that npufuse uses, but for those in the other modules named `*_private`.
+"""The private names of torch that npufuse uses. No module outside this package has any.
 
 tests/test_torch_private.py pins what each is relied on to do.
 """
