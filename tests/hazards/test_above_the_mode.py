@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hazards.harness import SIZE, as_eager, block, outcome, pending, sample, whole
-from torch import nn
+from torch import nn, tensor_split
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.quasirandom import SobolEngine
+from torch.utils.flop_counter import FlopCounterMode
 
 import npufuse
 from npufuse import Flush
@@ -32,6 +33,7 @@ DIRECT = {
     "Sobol": lambda: SobolEngine(3000).draw(3),
     "scrambled Sobol": lambda: SobolEngine(9, scramble=True, seed=1).fast_forward(5).draw(3),
     "tensor_split": lambda: torch.tensor_split(sample(), whole(*range(5000)))[:3],
+    "tensor_split imported before the block": lambda: tensor_split(sample(), whole(2, 7)),
     "tensor_split method": lambda: sample().tensor_split(tensor_indices_or_sections=whole(2, 7)),
     "tensor_split packet": lambda: aten.tensor_split(sample(), whole(2, 7)),
     "tensor_split overload": lambda: aten.tensor_split.tensor_indices_or_sections(sample(), whole(2, 7)),
@@ -59,6 +61,15 @@ DIRECT = {
 def test_composite_that_touches_memory(program, grad_mode):
     with grad_mode():
         return program(), pending()
+
+
+def test_integer_readers_are_unchanged_under_another_mode():
+    with block():
+        pending()
+    x = sample(9).requires_grad_()
+    with FlopCounterMode(display=False):
+        tensor_split(x, torch.tensor([2, 7]))[1].sum().backward()
+    assert x.grad.tolist() == [0, 0, 1, 1, 1, 1, 1, 0, 0]
 
 
 def test_short_integer_results_stay_pending():

@@ -11,7 +11,7 @@ from typing import Any
 from npufuse import forks
 from npufuse.backends.devices import ACCELERATORS
 from npufuse.capture import foreign
-from npufuse.guards import rules
+from npufuse.guards import integer_reads, rules
 from npufuse.guards.patches import Function, Patches, Target
 from npufuse.guards.table import TABLE
 from npufuse.refusal import Flush
@@ -67,6 +67,7 @@ class Installation:
             self._extend(module)
         with self._lock:
             if not self._users:
+                integer_reads.register()
                 self.patches.apply()
             self._users += 1
 

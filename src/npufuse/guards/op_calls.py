@@ -24,7 +24,6 @@ _Way = Callable[[Function, Any, tuple, dict[str, Any]], Any]
 _KNOWN_NAMESPACES = frozenset({"profiler", "prim", *ACCELERATORS})
 _UNSEEN = frozenset(f"{names.DIRECT_OPS} {names.BRANCHING_OPS}".split())
 _UNSEEN |= {f"linalg_{name}" for name in names.BRANCHING_LINALG.split()}
-_INTEGER_READERS = frozenset(names.INTEGER_READERS.split())
 
 # By the `id` of an overload or a packet, since its hash is a Python call. The entry keeps it alive.
 _ways: dict[int, tuple[_Way | None, Any]] = {}
@@ -45,17 +44,11 @@ def calls_op(original: Function) -> Function:
 def _way_of(op: Any) -> _Way | None:
     for overload in private.overloads_of(op):
         if overload.namespace == "aten":
-            name = private.name_of(overload)
-            return _run_unseen if name in _UNSEEN else _read_integers if name in _INTEGER_READERS else None
+            return _run_unseen if private.name_of(overload) in _UNSEEN else None
         is_known = overload.namespace in _KNOWN_NAMESPACES or registry.find(overload)
         if not is_known and private.has_native_kernel_above_modes(overload):
             return _run_extension
     return None
-
-
-def _read_integers(call: Function, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    rules.settle_integers(args, kwargs, str(op))
-    return call(op, *args, **kwargs)
 
 
 def _run_unseen(call: Function, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -62,24 +62,6 @@ def reads_number(original: Function) -> Function:
     return guarded
 
 
-def reads_integers(original: Function) -> Function:
-    """An op that reads lengths or cut points directly. Its other arguments reach only ops that the mode sees."""
-    name = _name_of(original)
-
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        settle_integers(args, kwargs, name)
-        return original(*args, **kwargs)
-
-    return guarded
-
-
-def settle_integers(args: tuple, kwargs: dict[str, Any], name: str | None) -> None:
-    if queue.buffers:
-        with private.functions_unseen():
-            tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
-            queue.settle([each for each in tensors if each.dtype is torch.int64], (), Flush.INDICES, name)
-
-
 def makes_array(original: Function) -> Function:
     settled = writes(original)
 

@@ -22,9 +22,13 @@ FLUSHING_CALLS = [
 OP_CALLS = [("torch._ops:OpOverload", "__call__"), ("torch._ops:OpOverloadPacket", "__call__")]
 SCRIPT_LOOKUP = "torch.jit._builtins:", "_find_builtin"
 FUNCTIONS_FOR_NN = "torch._VF:"
+# The dispatch key above autograd that a call has only under a mode, or with a subclass that handles its own ops.
+KEY_OF_MODES = "PythonTLSSnapshot"
 # Composite kernels that reach memory with no dispatch. docs/internals.md says how they were found.
-SEQUENCE_OPS = "lstm gru rnn_relu rnn_tanh _pad_packed_sequence"
-INTEGER_READERS = f"{SEQUENCE_OPS} tensor_split _reshape_from_tensor"
+INTEGER_READERS = (
+    "lstm.data gru.data rnn_relu.data rnn_tanh.data _pad_packed_sequence.default _reshape_from_tensor.default"
+    " tensor_split.tensor_indices_or_sections"
+)
 DIRECT_OPS = (
     "_sobol_engine_draw _sobol_engine_ff_ _sobol_engine_initialize_state_ _sobol_engine_scramble_ ctc_loss"
     " sparse_coo_tensor _validate_sparse_coo_tensor_args choose_qparams_optimized _rowwise_prune"
