@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import npufuse
-from npufuse.lower import registry
+from npufuse.lowering import registry
 
 OPERATORS = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},

@@ -11,16 +11,16 @@ ROOT = Path(npufuse.__file__).parent
 # A module may import from its own entry and from the rows above it, but not from its neighbours in a row.
 LAYERS = [
     ["version", "refusal", "choices", "forks", "torch_private", "closeness", "peak_memory"],
-    ["verdict"],
     ["ir", "settings", "report"],
     ["formula"],
     ["schedule", "backends"],
-    ["lower"],
-    ["ops", "engine"],
-    ["capture"],
+    ["lowering"],
+    ["ops", "runtime"],
+    ["graph"],
+    ["frontend"],
     ["guards"],
     ["api"],
-    ["comparison", "compiled", "testing"],
+    ["comparison", "testing"],
     ["cli", "pytest_plugin"],
     ["__init__", "__main__"],
 ]

@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from npufuse.api import eager, flush, fusion
     from npufuse.api.extension import pointwise
     from npufuse.comparison import Comparison, compare
-    from npufuse.compiled.accelerate import register_with_accelerate
-    from npufuse.compiled.backend import compiled_report
-    from npufuse.engine.verify import VerificationError
+    from npufuse.frontend.fx.accelerate import register_with_accelerate
+    from npufuse.frontend.fx.backend import compiled_report
     from npufuse.ops.named import mul_add, swiglu
     from npufuse.refusal import Aside, Flush, Refusal
     from npufuse.report import Report
+    from npufuse.runtime.verify import VerificationError
 
 __all__ = [
     "Aside", "Comparison", "Flush", "Refusal", "Report", "VerificationError", "__version__", "compare",
@@ -30,10 +30,10 @@ _HOMES = {
     "fusion": "api",
     "compare": "comparison",
     "Comparison": "comparison",
-    "compiled_report": "compiled.backend",
-    "register_with_accelerate": "compiled.accelerate",
+    "compiled_report": "frontend.fx.backend",
+    "register_with_accelerate": "frontend.fx.accelerate",
     "pointwise": "api.extension",
-    "VerificationError": "engine.verify",
+    "VerificationError": "runtime.verify",
     "mul_add": "ops.named",
     "swiglu": "ops.named",
     "Aside": "refusal",

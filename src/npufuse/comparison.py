@@ -14,8 +14,8 @@ import numpy
 import torch
 
 from npufuse.api import fusion
-from npufuse.capture.census import Census
 from npufuse.closeness import agreement
+from npufuse.frontend.mode.census import Census
 from npufuse.peak_memory import peak_bytes
 from npufuse.report import Report
 from npufuse.settings import OPTIONS

@@ -6,7 +6,7 @@ import torch
 
 import npufuse
 from npufuse import comparison
-from npufuse.capture import census
+from npufuse.frontend.mode import census
 
 
 def test_it_interleaves_and_leaves_the_arguments_alone():

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 import npufuse
 from npufuse import Refusal
 from npufuse.backends.devices import host
-from npufuse.capture.block import open_blocks
-from npufuse.lower.options import parse
+from npufuse.frontend.mode.block import open_blocks
+from npufuse.lowering.options import parse
 
 
 def reasons(report):

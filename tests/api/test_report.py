@@ -5,10 +5,10 @@ import torch
 
 import npufuse
 from npufuse import Flush, Refusal
-from npufuse.capture import eager as routes
-from npufuse.engine import builds
-from npufuse.engine import source_line as origin
+from npufuse.frontend.mode import eager as routes
 from npufuse.report import Report
+from npufuse.runtime import builds
+from npufuse.runtime import source_line as origin
 
 
 def test_a_fused_optimizer_is_not_called_unsupported():

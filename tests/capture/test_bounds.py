@@ -9,9 +9,9 @@ import torch
 
 import npufuse
 from npufuse import Flush, Refusal
-from npufuse.capture import queue
-from npufuse.engine import flush
-from npufuse.lower import signature
+from npufuse.frontend.mode import queue
+from npufuse.lowering import signature
+from npufuse.runtime import flush
 
 
 def test_a_chain_of_100000_ops():

@@ -5,7 +5,7 @@ import torch
 
 import npufuse
 from npufuse import Flush, Refusal
-from npufuse.engine import flush
+from npufuse.runtime import flush
 
 
 def fusion(backend="auto", **options):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import npufuse
-from npufuse.capture import parts
+from npufuse.frontend.mode import parts
 from npufuse.refusal import Aside
 from npufuse.torch_private import mode_count
 
@@ -187,7 +187,7 @@ def test_a_flush_that_fails_at_the_edge_of_a_part_leaves_the_mode_on(monkeypatch
             sample(torch.ones(8))
         _pending = chain(large)
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr("npufuse.engine.plan.Plan.run", lambda *_: 1 / 0)
+            patch.setattr("npufuse.runtime.plan.Plan.run", lambda *_: 1 / 0)
             sample(torch.ones(8))
         assert mode_count() == 1 and torch.is_grad_enabled()
 

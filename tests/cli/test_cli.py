@@ -7,7 +7,7 @@ import torch
 
 import npufuse
 from npufuse.cli import main
-from npufuse.engine import builds
+from npufuse.runtime import builds
 
 SCRIPT = """
 import sys, torch, neighbour

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import npufuse
-from npufuse.compiled import draws, new_sizes, recording, workspace
-from npufuse.engine import planning
+from npufuse.frontend.fx import draws, new_sizes, recording, workspace
+from npufuse.runtime import planning
 
 
 def mlp(x, weight, bias):

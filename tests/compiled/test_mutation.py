@@ -8,7 +8,7 @@ from compiled.harness import assert_as_eager, compiled, random
 
 import npufuse
 from npufuse import Refusal
-from npufuse.compiled import source
+from npufuse.frontend.fx import source
 
 
 def swap(a, b):

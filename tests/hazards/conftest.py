@@ -2,7 +2,7 @@ import pytest
 import torch
 from hazards import harness
 
-from npufuse.capture.queue import queue
+from npufuse.frontend.mode.queue import queue
 from npufuse.torch_private import mode_count
 
 

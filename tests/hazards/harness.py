@@ -13,9 +13,9 @@ import npufuse
 from npufuse.api import scope
 from npufuse.backends import cache, compiler, devices
 from npufuse.backends.cpu.backend import CpuBackend
-from npufuse.engine import builds
-from npufuse.engine.flush import plans
-from npufuse.lower import signature
+from npufuse.lowering import signature
+from npufuse.runtime import builds
+from npufuse.runtime.flush import plans
 from npufuse.testing import assert_same
 
 # Each test runs in two ways, and conftest.py sets these for the second: with default options, on tensors that fuse so.

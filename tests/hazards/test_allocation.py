@@ -5,8 +5,8 @@ import torch
 from hazards.harness import SIZE, block, restart, sample
 
 import npufuse
-from npufuse.engine import flush
-from npufuse.engine.memory import Memory
+from npufuse.runtime import flush
+from npufuse.runtime.memory import Memory
 
 
 @pytest.fixture

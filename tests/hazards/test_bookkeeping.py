@@ -11,7 +11,7 @@ from hazards.harness import SIZE, as_eager, block, pending, raised, sample
 from torch import nn
 
 from npufuse import Flush
-from npufuse.capture.queue import MAX_ORPHANED_BYTES
+from npufuse.frontend.mode.queue import MAX_ORPHANED_BYTES
 
 CHANGES = {
     "data": lambda x: setattr(x, "data", x.data + 1),

@@ -17,7 +17,7 @@ from hazards.harness import SIZE, block, restart, run_python, sample
 from npufuse import Refusal
 from npufuse.backends import compiler
 from npufuse.backends.cpu.backend import CpuBackend, CpuProgram
-from npufuse.engine import builds
+from npufuse.runtime import builds
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*fork")
 

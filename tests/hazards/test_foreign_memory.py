@@ -11,7 +11,7 @@ from hazards.harness import SIZE, as_eager, block, pending, sample
 from torch import nn
 
 from npufuse import Refusal
-from npufuse.capture.foreign import MAX_SNAPSHOT_BYTES
+from npufuse.frontend.mode.foreign import MAX_SNAPSHOT_BYTES
 
 
 def reloaded(thing):

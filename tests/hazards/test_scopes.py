@@ -14,9 +14,9 @@ import torch
 from hazards.harness import SIZE, block, pending, sample
 
 import npufuse
-from npufuse.capture.queue import queue
-from npufuse.engine.plan import Plan
+from npufuse.frontend.mode.queue import queue
 from npufuse.guards.patches import Patches
+from npufuse.runtime.plan import Plan
 from npufuse.torch_private import mode_count
 
 

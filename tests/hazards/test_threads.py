@@ -16,8 +16,8 @@ import torch
 from hazards.harness import SIZE, as_eager, block, pending, sample
 from torch.utils.data import DataLoader
 
-from npufuse.capture.queue import queue as pending_calls
-from npufuse.engine import builds
+from npufuse.frontend.mode.queue import queue as pending_calls
+from npufuse.runtime import builds
 from npufuse.torch_private import mode_count
 
 PATIENCE = 120

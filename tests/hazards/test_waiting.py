@@ -12,7 +12,7 @@ from hazards.harness import SIZE, block, restart, sample
 
 from npufuse import Refusal
 from npufuse.backends.cpu.backend import CpuBackend
-from npufuse.engine import builds
+from npufuse.runtime import builds
 
 PATIENCE = 60
 logger = logging.getLogger("npufuse")

@@ -4,8 +4,8 @@ import warnings
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from npufuse.engine import flush, outline, planning
-from npufuse.engine.unfused import unfused_node
+from npufuse.runtime import flush, outline, planning
+from npufuse.runtime.unfused import unfused_node
 from npufuse.schedule import window
 
 

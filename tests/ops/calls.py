@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 import npufuse.ops  # noqa: F401  # Importing it declares the ops.
 from npufuse.backends.interpreter import TORCH_DTYPES
-from npufuse.lower import registry
+from npufuse.lowering import registry
 from npufuse.torch_private import name_of, parameters_of
 
 DTYPES = list(TORCH_DTYPES.values())

@@ -10,7 +10,7 @@ from npufuse.backends.cpu.backend import CpuBackend
 from npufuse.backends.devices import Host
 from npufuse.backends.interpreter import TORCH_DTYPES, interpret
 from npufuse.ir.view import extent
-from npufuse.lower import signature
+from npufuse.lowering import signature
 
 
 class _Program:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from ops import calls
 
-from npufuse.lower import foreach, registry
+from npufuse.lowering import foreach, registry
 from npufuse.torch_private import name_of
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"

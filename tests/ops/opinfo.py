@@ -16,7 +16,7 @@ from torch.testing._internal.common_utils import noncontiguous_like
 from torch.utils._pytree import tree_map_only
 
 import npufuse.ops  # noqa: F401  # Importing it declares the ops.
-from npufuse.lower import foreach, registry
+from npufuse.lowering import foreach, registry
 
 FOREACH = [
     op

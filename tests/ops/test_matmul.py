@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from npufuse import Refusal
-from npufuse.engine import gemm
+from npufuse.runtime import gemm
 
 
 @pytest.fixture

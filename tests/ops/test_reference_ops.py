@@ -7,7 +7,7 @@ from ops.calls import Call, Scene
 from ops.oracle import assert_as_eager, fused, widened
 
 from npufuse import torch_private
-from npufuse.lower import foreach, registry
+from npufuse.lowering import foreach, registry
 
 NAMES = """
     abs neg sqrt exp reciprocal exp_

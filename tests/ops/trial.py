@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from npufuse import Refusal
-from npufuse.lower import foreach, registry
+from npufuse.lowering import foreach, registry
 
 BY_FLOAT64 = "judged by their distance from float64"
 

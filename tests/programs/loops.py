@@ -22,8 +22,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import npufuse
-from npufuse.engine import flush, planning
-from npufuse.engine.memory import Memory
+from npufuse.runtime import flush, planning
+from npufuse.runtime.memory import Memory
 from npufuse.schedule import memory, window
 
 STEPS = 24  # The length of the sequence that a loop takes one slice of on each turn.

@@ -3,7 +3,7 @@ import torch
 from programs import loops, machine
 
 import npufuse
-from npufuse.engine import flush
+from npufuse.runtime import flush
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

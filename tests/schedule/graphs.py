@@ -4,7 +4,6 @@ import torch
 
 from npufuse.backends.cpu.backend import CpuBackend
 from npufuse.backends.interpreter import TORCH_DTYPES, evaluate, interpret, store
-from npufuse.engine.gemm import multiply
 from npufuse.ir.axes import reduced_axes
 from npufuse.ir.conventions import Conventions
 from npufuse.ir.prims import EVERY_DTYPE, F32
@@ -12,6 +11,7 @@ from npufuse.ir.stage import Graph, Stage
 from npufuse.ir.trace import Trace
 from npufuse.ir.verify import verify_use
 from npufuse.ir.view import IOTA
+from npufuse.runtime.gemm import multiply
 from npufuse.schedule import KernelCall, Target, schedule
 
 LIMITS = CpuBackend.limits

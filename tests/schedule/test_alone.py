@@ -9,7 +9,7 @@ from torch.nn import functional
 import npufuse
 from npufuse import Refusal
 from npufuse.backends.cpu.backend import CpuBackend
-from npufuse.engine import flush
+from npufuse.runtime import flush
 
 LONE = {
     "number": lambda x, y: x * 2,

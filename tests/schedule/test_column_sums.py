@@ -8,8 +8,8 @@ from ops.oracle import assert_as_eager, fused, widened
 from ops.test_launches import rms_norm
 
 from npufuse.backends.ascend.simulator.runtime import collect_counts
-from npufuse.engine import flush
-from npufuse.engine.planning import schedule_calls
+from npufuse.runtime import flush
+from npufuse.runtime.planning import schedule_calls
 from npufuse.schedule import KernelCall
 
 ROWS, COLUMNS = 525, 503  # Just enough elements to qualify.

@@ -7,7 +7,7 @@ from schedule.graphs import LIMITS, Program
 
 from npufuse.formula import where
 from npufuse.ir.prims import F32, I32
-from npufuse.lower.gates import refuse
+from npufuse.lowering.gates import refuse
 from npufuse.refusal import Refusal
 
 

@@ -5,7 +5,7 @@ import torch
 
 import npufuse
 from npufuse.backends.cpu.program import CpuProgram
-from npufuse.engine.flush import plans
+from npufuse.runtime.flush import plans
 
 PROGRAMS = {
     "broadcast": lambda x: x * x[:1, :1] + 1,

@@ -8,8 +8,8 @@ from ops.test_launches import rms_norm, rotary
 from torch.nn import functional
 
 import npufuse
-from npufuse.engine import flush, planning
 from npufuse.ir.symbols import Tape, decide
+from npufuse.runtime import flush, planning
 
 
 def plain(item):

@@ -9,8 +9,8 @@ from ops.calls import Scene, call_of, plain_numbers
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import npufuse
-from npufuse.capture import queue
-from npufuse.lower import foreach, registry
+from npufuse.frontend.mode import queue
+from npufuse.lowering import foreach, registry
 
 F32, F16, BF16, I32, I64, BOOL = torch.float32, torch.half, torch.bfloat16, torch.int32, torch.int64, torch.bool
 DTYPES = [[F32], [F16], [BF16], [I32], [I64], [BOOL], [BF16, F32], [F32, F16], [F16, F16, F32], [I32, F32], [F32, BOOL]]

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import npufuse
-from npufuse.engine import builds
 from npufuse.refusal import Refusal
+from npufuse.runtime import builds
 
 
 def on_both(function, *tensors, device="npu"):

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import npufuse.ops  # noqa: F401
-from npufuse.lower import foreach, registry
+from npufuse.lowering import foreach, registry
 from npufuse.torch_private import has_kernel, name_of, parameters_of, plain_kernels, storage_of
 
 aten = torch.ops.aten

@@ -13,11 +13,11 @@ from npufuse.api import recomputation, scope
 from npufuse.api.boundaries import call_site
 from npufuse.api.decorator import decorate
 from npufuse.api.module import fuse_module
-from npufuse.capture.block import Block, open_blocks
-from npufuse.capture.parts import Part
-from npufuse.capture.queue import queue
 from npufuse.choices import environment_switch
-from npufuse.lower.options import Options, parse
+from npufuse.frontend.mode.block import Block, open_blocks
+from npufuse.frontend.mode.parts import Part
+from npufuse.frontend.mode.queue import queue
+from npufuse.lowering.options import Options, parse
 from npufuse.refusal import Flush
 from npufuse.report import Report
 from npufuse.settings import OPTIONS

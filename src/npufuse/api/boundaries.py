@@ -19,11 +19,11 @@ from torch.autograd.profiler import record_function
 from npufuse import forks
 from npufuse import torch_private as private
 from npufuse.backends.devices import is_capturing_graph
-from npufuse.capture.block import Block
-from npufuse.capture.mode import this_thread
-from npufuse.capture.parts import CUT, Part
-from npufuse.capture.queue import queue
-from npufuse.lower.key import PLAIN
+from npufuse.frontend.mode.block import Block
+from npufuse.frontend.mode.mode import this_thread
+from npufuse.frontend.mode.parts import CUT, Part
+from npufuse.frontend.mode.queue import queue
+from npufuse.lowering.key import PLAIN
 from npufuse.refusal import Aside, Flush
 from npufuse.torch_private.checkpoints import is_in_checkpoint
 

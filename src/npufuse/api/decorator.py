@@ -11,8 +11,8 @@ from typing import Any, Protocol
 
 from npufuse.api import scope
 from npufuse.api.boundaries import size_class
-from npufuse.capture.block import Block, open_blocks
-from npufuse.capture.parts import Part
+from npufuse.frontend.mode.block import Block, open_blocks
+from npufuse.frontend.mode.parts import Part
 from npufuse.refusal import Aside
 from npufuse.report import Report
 from npufuse.torch_private import hide_from_dynamo

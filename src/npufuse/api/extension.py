@@ -9,8 +9,8 @@ import torch
 from npufuse.backends.interpreter import DTYPES
 from npufuse.ir.expr import Value
 from npufuse.ir.prims import FLOATS
-from npufuse.lower import pointwise as pointwise_ops
-from npufuse.lower.registry import Function
+from npufuse.lowering import pointwise as pointwise_ops
+from npufuse.lowering.registry import Function
 from npufuse.torch_private import OpOverload, overload_of, parameters_of
 
 _SUPPORTED = ("Tensor", "Optional[Tensor]", "number", "float", "int", "bool", "str")

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, cast
 
 from npufuse import torch_private as private
 from npufuse.api import scope
-from npufuse.capture.mode import FusionMode
-from npufuse.capture.queue import queue
+from npufuse.frontend.mode.mode import FusionMode
+from npufuse.frontend.mode.queue import queue
 from npufuse.guards.patches import Function, Target
-from npufuse.lower.options import Options
+from npufuse.lowering.options import Options
 from npufuse.refusal import Flush
 from npufuse.torch_private import checkpoints
 

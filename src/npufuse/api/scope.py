@@ -9,13 +9,13 @@ from npufuse import forks, guards
 from npufuse import torch_private as private
 from npufuse.api.boundaries import hooks
 from npufuse.backends.devices import is_capturing_graph
-from npufuse.capture import parts
-from npufuse.capture.block import Block
-from npufuse.capture.interrupts import HeldInterrupt
-from npufuse.capture.mode import this_thread
-from npufuse.capture.parts import Part
-from npufuse.capture.queue import queue
-from npufuse.lower.options import Options
+from npufuse.frontend.mode import parts
+from npufuse.frontend.mode.block import Block
+from npufuse.frontend.mode.interrupts import HeldInterrupt
+from npufuse.frontend.mode.mode import this_thread
+from npufuse.frontend.mode.parts import Part
+from npufuse.frontend.mode.queue import queue
+from npufuse.lowering.options import Options
 from npufuse.refusal import Aside, Flush
 from npufuse.torch_private.checkpoints import is_in_checkpoint
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from npufuse import forks
 from npufuse.backends.devices import ACCELERATORS
-from npufuse.capture import foreign
+from npufuse.frontend.mode import foreign
 from npufuse.guards import integer_reads, rules
 from npufuse.guards.patches import Function, Patches, Target
 from npufuse.guards.table import TABLE

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from npufuse import torch_private as private
-from npufuse.capture.queue import queue
+from npufuse.frontend.mode.queue import queue
 from npufuse.guards.patches import Function
 from npufuse.refusal import Flush
 from npufuse.torch_private import guarded as names

@@ -10,11 +10,11 @@ import torch
 
 from npufuse import torch_private as private
 from npufuse.backends.devices import ACCELERATORS
-from npufuse.capture.block import open_blocks
-from npufuse.capture.queue import queue
+from npufuse.frontend.mode.block import open_blocks
+from npufuse.frontend.mode.queue import queue
 from npufuse.guards import rules
 from npufuse.guards.patches import Function
-from npufuse.lower import registry
+from npufuse.lowering import registry
 from npufuse.refusal import Flush
 from npufuse.torch_private import guarded as names
 from npufuse.torch_private import mode_count

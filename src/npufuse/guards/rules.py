@@ -11,15 +11,15 @@ import torch
 from torch.overrides import has_torch_function
 
 from npufuse import torch_private as private
-from npufuse.capture import foreign, waiting
-from npufuse.capture.mode import this_thread
-from npufuse.capture.queue import queue
-from npufuse.engine import builds
-from npufuse.engine.source_line import package_of, user_line
+from npufuse.frontend.mode import foreign, waiting
+from npufuse.frontend.mode.mode import this_thread
+from npufuse.frontend.mode.queue import queue
 from npufuse.guards import patches
 from npufuse.guards.patches import Function, Guard
-from npufuse.lower.key import PLAIN
+from npufuse.lowering.key import PLAIN
 from npufuse.refusal import Flush, Refusal
+from npufuse.runtime import builds
+from npufuse.runtime.source_line import package_of, user_line
 from npufuse.torch_private import mode_count
 
 # These take pointers to compare or to save tensors, and are done with them before any other op runs.

@@ -7,8 +7,8 @@ import torch
 from npufuse import formula as f
 from npufuse.ir.expr import Value, ValueLike
 from npufuse.ir.prims import NUMBERS
-from npufuse.lower.infer import strides_like
-from npufuse.lower.pointwise import pointwise
+from npufuse.lowering.infer import strides_like
+from npufuse.lowering.pointwise import pointwise
 
 aten = torch.ops.aten
 BINARY, INPUT_FIRST = (0, 1), (1, 0)

@@ -5,8 +5,8 @@ import torch
 from npufuse import formula as f
 from npufuse.ir.expr import Value, ValueLike, const
 from npufuse.ir.prims import BOOL, EVERY_DTYPE, F16, NUMBERS, DType
-from npufuse.lower.infer import require
-from npufuse.lower.pointwise import pointwise
+from npufuse.lowering.infer import require
+from npufuse.lowering.pointwise import pointwise
 from npufuse.refusal import Refusal
 
 aten = torch.ops.aten

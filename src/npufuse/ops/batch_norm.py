@@ -9,8 +9,8 @@ from npufuse import formula as f
 from npufuse.ir.expr import Array, Scalar, Value, const, number
 from npufuse.ir.prims import DType
 from npufuse.ir.trace import Trace
-from npufuse.lower.infer import format_strides, is_contiguous, require, suggested_format
-from npufuse.lower.registry import declare
+from npufuse.lowering.infer import format_strides, is_contiguous, require, suggested_format
+from npufuse.lowering.registry import declare
 from npufuse.ops.moments import moments
 from npufuse.ops.norm import affine, parameter_dtype
 from npufuse.refusal import Refusal

@@ -12,10 +12,10 @@ from npufuse.ir.expr import Array, Scalar, Value, const, spliced
 from npufuse.ir.prims import BOOL, EVERY_DTYPE, I32, DType
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape
-from npufuse.lower import infer
-from npufuse.lower.infer import Argument, require, strides_like, wrap_axis
-from npufuse.lower.pointwise import as_value
-from npufuse.lower.registry import WHOLE_NUMBERS, declare
+from npufuse.lowering import infer
+from npufuse.lowering.infer import Argument, require, strides_like, wrap_axis
+from npufuse.lowering.pointwise import as_value
+from npufuse.lowering.registry import WHOLE_NUMBERS, declare
 from npufuse.refusal import Refusal
 
 aten = torch.ops.aten

@@ -6,8 +6,8 @@ from npufuse import formula as f
 from npufuse.ir.expr import Array, broadcast
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape
-from npufuse.lower.infer import pointwise_strides, require, shared_float, strides_like, wrap_axis
-from npufuse.lower.registry import declare
+from npufuse.lowering.infer import pointwise_strides, require, shared_float, strides_like, wrap_axis
+from npufuse.lowering.registry import declare
 
 aten = torch.ops.aten
 

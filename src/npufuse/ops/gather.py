@@ -9,9 +9,9 @@ import torch
 from npufuse.ir.expr import Array, Value, broadcast, spliced
 from npufuse.ir.prims import BOOL, EVERY_DTYPE, I64, U8
 from npufuse.ir.trace import Trace
-from npufuse.lower.indexing import checked, dense_axis, is_at, offset_dtype, pick, wrapped
-from npufuse.lower.infer import pointwise_strides, require, strides_like, wrap_axis
-from npufuse.lower.registry import declare
+from npufuse.lowering.indexing import checked, dense_axis, is_at, offset_dtype, pick, wrapped
+from npufuse.lowering.infer import pointwise_strides, require, strides_like, wrap_axis
+from npufuse.lowering.registry import declare
 from npufuse.refusal import Refusal
 
 aten = torch.ops.aten

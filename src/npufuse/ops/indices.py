@@ -11,8 +11,8 @@ from npufuse.ir.expr import Array, Scalar, Value
 from npufuse.ir.prims import BF16, BOOL, EVERY_DTYPE, F16, F32, F64, I32, I64, NUMBERS
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape, contiguous_strides
-from npufuse.lower.infer import default_float, require
-from npufuse.lower.registry import WHOLE_NUMBERS, declare
+from npufuse.lowering.infer import default_float, require
+from npufuse.lowering.registry import WHOLE_NUMBERS, declare
 from npufuse.ops.copies import factory_dtype
 from npufuse.ops.reduce import reduced_axes, reduced_result
 from npufuse.refusal import Refusal

@@ -10,9 +10,9 @@ from npufuse import formula as f
 from npufuse.ir.expr import Array, Value, apply, broadcast
 from npufuse.ir.prims import BOOL, EVERY_DTYPE, F32, INTEGERS, NUMBERS, DType
 from npufuse.ir.trace import Trace
-from npufuse.lower.infer import Argument, require, strides_like
-from npufuse.lower.pointwise import as_value, pointwise
-from npufuse.lower.registry import declare
+from npufuse.lowering.infer import Argument, require, strides_like
+from npufuse.lowering.pointwise import as_value, pointwise
+from npufuse.lowering.registry import declare
 from npufuse.refusal import Refusal
 
 aten = torch.ops.aten

@@ -9,9 +9,9 @@ from npufuse.ir.expr import Array, Scalar, Value, broadcast, number
 from npufuse.ir.prims import DType
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape
-from npufuse.lower.infer import pointwise_strides, require, shared_float, strides_like
-from npufuse.lower.pointwise import pointwise
-from npufuse.lower.registry import declare
+from npufuse.lowering.infer import pointwise_strides, require, shared_float, strides_like
+from npufuse.lowering.pointwise import pointwise
+from npufuse.lowering.registry import declare
 from npufuse.ops.reduce import reduced_result
 from npufuse.refusal import Refusal
 

@@ -8,8 +8,8 @@ import torch
 from npufuse.ir.expr import Array, Scalar, broadcast
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape, View, contiguous_strides
-from npufuse.lower.infer import require, shared_float
-from npufuse.lower.registry import declare
+from npufuse.lowering.infer import require, shared_float
+from npufuse.lowering.registry import declare
 from npufuse.refusal import Refusal
 
 aten = torch.ops.aten

@@ -9,8 +9,8 @@ from npufuse import formula as f
 from npufuse.ir.expr import Array, Scalar, Value
 from npufuse.ir.prims import BF16, F16, F64, DType
 from npufuse.ir.trace import Trace
-from npufuse.lower.infer import require, shared_float
-from npufuse.lower.registry import declare
+from npufuse.lowering.infer import require, shared_float
+from npufuse.lowering.registry import declare
 from npufuse.ops.reduce import Dims, reduced_axes, reduced_result
 from npufuse.refusal import Refusal, Refused
 

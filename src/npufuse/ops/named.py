@@ -6,8 +6,8 @@ import torch
 
 from npufuse.ir.expr import Array
 from npufuse.ir.trace import Trace
-from npufuse.lower.infer import shared_float, strides_like
-from npufuse.lower.registry import declare
+from npufuse.lowering.infer import shared_float, strides_like
+from npufuse.lowering.registry import declare
 from npufuse.ops.activations import silu
 from npufuse.ops.gated import halves
 

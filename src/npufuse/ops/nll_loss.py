@@ -13,9 +13,9 @@ from npufuse import formula as f
 from npufuse.ir.expr import Array, Value, const, spliced
 from npufuse.ir.prims import I32, I64
 from npufuse.ir.trace import Trace
-from npufuse.lower.indexing import is_at, pick
-from npufuse.lower.infer import is_contiguous, require, shared_float, strides_like
-from npufuse.lower.registry import declare
+from npufuse.lowering.indexing import is_at, pick
+from npufuse.lowering.infer import is_contiguous, require, shared_float, strides_like
+from npufuse.lowering.registry import declare
 from npufuse.ops.loss import MEAN, NONE, SUM
 from npufuse.ops.reduce import reduced_result
 from npufuse.refusal import Refusal

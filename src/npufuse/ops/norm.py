@@ -10,8 +10,8 @@ from npufuse.ir.expr import Array, Scalar, Value, number
 from npufuse.ir.prims import F32, DType
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape
-from npufuse.lower.infer import from_torch, is_contiguous, require, shared_float
-from npufuse.lower.registry import declare
+from npufuse.lowering.infer import from_torch, is_contiguous, require, shared_float
+from npufuse.lowering.registry import declare
 from npufuse.ops.moments import moments
 from npufuse.ops.reduce import reduced_axes
 from npufuse.refusal import Refusal

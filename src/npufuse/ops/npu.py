@@ -7,8 +7,8 @@ import torch
 from npufuse.ir.expr import Array
 from npufuse.ir.prims import EVERY_DTYPE
 from npufuse.ir.trace import Trace
-from npufuse.lower import registry
-from npufuse.lower.infer import from_torch, strides_like
+from npufuse.lowering import registry
+from npufuse.lowering.infer import from_torch, strides_like
 from npufuse.ops.named import lower_swiglu
 
 

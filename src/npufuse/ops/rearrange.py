@@ -8,9 +8,9 @@ import torch
 from npufuse.ir.expr import Array
 from npufuse.ir.prims import EVERY_DTYPE
 from npufuse.ir.trace import Trace
-from npufuse.lower.indexing import flipped
-from npufuse.lower.infer import is_contiguous, require, strides_like, wrap_axis
-from npufuse.lower.registry import declare
+from npufuse.lowering.indexing import flipped
+from npufuse.lowering.infer import is_contiguous, require, strides_like, wrap_axis
+from npufuse.lowering.registry import declare
 from npufuse.ops.copies import cat_strides
 from npufuse.ops.reduce import reduced_axes
 from npufuse.refusal import Refusal

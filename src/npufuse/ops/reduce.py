@@ -9,8 +9,8 @@ from npufuse import formula as f
 from npufuse.ir.expr import Array, Scalar, Value, number
 from npufuse.ir.prims import BOOL, EVERY_DTYPE, F32, I64, U8, DType
 from npufuse.ir.trace import Trace
-from npufuse.lower.infer import from_torch, require, shared_float, wrap_axis
-from npufuse.lower.registry import declare
+from npufuse.lowering.infer import from_torch, require, shared_float, wrap_axis
+from npufuse.lowering.registry import declare
 from npufuse.refusal import Refusal
 
 aten = torch.ops.aten

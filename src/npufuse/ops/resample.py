@@ -11,9 +11,9 @@ from npufuse.ir.expr import Array, Scalar
 from npufuse.ir.prims import BOOL, NUMBERS
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape
-from npufuse.lower.indexing import dense_axis, flipped
-from npufuse.lower.infer import format_strides, require, shared_float, suggested_format
-from npufuse.lower.registry import WHOLE_NUMBERS, declare
+from npufuse.lowering.indexing import dense_axis, flipped
+from npufuse.lowering.infer import format_strides, require, shared_float, suggested_format
+from npufuse.lowering.registry import WHOLE_NUMBERS, declare
 from npufuse.refusal import Refusal
 
 aten = torch.ops.aten

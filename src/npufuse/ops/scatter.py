@@ -13,9 +13,9 @@ from npufuse import formula as f
 from npufuse.ir.expr import Array, Scalar, Value, broadcast, spliced
 from npufuse.ir.prims import BOOL, EVERY_DTYPE, I32, I64, NUMBERS
 from npufuse.ir.trace import Trace
-from npufuse.lower.indexing import checked, is_at, offset_dtype, wrapped
-from npufuse.lower.infer import is_contiguous, require, shared_float, strides_like, wrap_axis
-from npufuse.lower.registry import declare
+from npufuse.lowering.indexing import checked, is_at, offset_dtype, wrapped
+from npufuse.lowering.infer import is_contiguous, require, shared_float, strides_like, wrap_axis
+from npufuse.lowering.registry import declare
 from npufuse.ops.copies import fill_value
 from npufuse.ops.gather import gathered_part, given_indices, has_one_index_per_row
 from npufuse.refusal import Refusal

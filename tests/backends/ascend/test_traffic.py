@@ -12,7 +12,7 @@ from npufuse.api import scope
 from npufuse.backends.ascend.limits import COSTS
 from npufuse.backends.ascend.rates import LAUNCH_SECONDS
 from npufuse.backends.ascend.simulator.runtime import collect_counts
-from npufuse.lower.options import Options
+from npufuse.lowering.options import Options
 
 # Each is shrunk only so far that all 40 cores still have several full tiles.
 SHRINKS = {

@@ -1,0 +1,146 @@
+"""The routes of the ops that PyTorch runs."""
+
+import re
+from functools import cache
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from npufuse import torch_private as private
+from npufuse.frontend.mode import foreign
+from npufuse.frontend.mode.block import Block
+from npufuse.frontend.mode.queue import queue
+from npufuse.lowering.key import PLAIN
+from npufuse.refusal import Flush, Refusal
+from npufuse.runtime.source_line import user_line
+from npufuse.torch_private import OpOverload, layers, resolve_lazy_signs
+
+Kwargs = dict[str, Any]
+
+_SHAPED_LIKE = re.compile(r"(zeros|ones|full|rand|randn)_like|new_(zeros|ones|full)")
+_HIDDEN_WRITERS = re.compile(r"\w*(batch|instance)_norm\w*|record_stream")
+_FUSED_OPTIMIZERS = re.compile(r"_fused_(adamw?|adagrad|sgd)_?")
+_HOST_READS = frozenset({"_local_scalar_dense", "item", "is_nonzero", "equal"})
+_FUSABLE_IN_PARTS = frozenset({"contiguous", "softmax", "isfinite"})  # The NPU has whole kernels for these.
+_VIEWS_IF_CONTIGUOUS = frozenset({"reshape", "flatten", "unflatten", "view_as", "expand_as", "chunk"})
+# Autocast has no rule for these, yet their kernels call ops that it casts. They are listed, and not all ops treated so,
+# because a handler cannot tell whether a composite op around this one, such as `cdist`, has switched autocast off.
+_CAST_INSIDE = re.compile(
+    r"_trilinear|_transformer_encoder_layer_fwd|affine_grid_generator|linalg_(matrix_exp|pinv)|_linalg_(slog)?det"
+    r"|_foreach_mm|_scaled_mm\w*|_sparse_addmm"
+)
+
+_Tensor, _Parameter, _STRIDED = torch.Tensor, torch.nn.Parameter, torch.strided
+
+
+class Eager:
+    """An op that PyTorch runs, after the pending calls that it conflicts with."""
+
+    def __init__(self, op: OpOverload) -> None:
+        self.op, self.label, self.kernel = op, str(op), private.kernel_of(op)
+        self.name = name = private.name_of(op)
+        parameters = private.parameters_of(op)
+        self.reads = not _SHAPED_LIKE.fullmatch(name) or any(each.is_written for each in parameters)
+        self.is_opaque = op.namespace != "aten"  # Its body may use tensors that it was not passed.
+        self.refusal = Refusal.FUSED_OPTIMIZER if _FUSED_OPTIMIZERS.fullmatch(name) else Refusal.UNSUPPORTED_OP
+        self.flush_reason = Flush.HOST_READ if name in _HOST_READS else Flush.UNFUSED_OP
+        self.is_counted = name not in ("_local_scalar_dense", "set_", "resize_")
+        writes_all = bool(_HIDDEN_WRITERS.fullmatch(name))
+        self.written = frozenset(at for at, each in enumerate(parameters) if each.is_written or writes_all)
+        # Such an op leaves it to the ops that it calls to bump the versions.
+        self.bumps_inside = any(each.is_written for each in parameters) and not private.has_kernel(
+            op, "ADInplaceOrView"
+        )
+        self._call = self.kernel
+        if self.is_opaque:
+            self._call = layers.as_called(op)
+        elif self.bumps_inside or _CAST_INSIDE.fullmatch(name):
+            self._call = layers.with_layers(op, casts=bool(_CAST_INSIDE.fullmatch(name)), versions=self.bumps_inside)
+
+    def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
+        return self.fall_back(block, args, kwargs, self.refusal)
+
+    def fall_back(self, block: Block, args: tuple, kwargs: Kwargs, reason: Refusal, weight: int = 1) -> Any:
+        if queue.buffers:
+            if self.is_opaque:
+                queue.flush_all(Flush.OPAQUE, self.label)
+            elif self.reads:
+                every, written = self.accesses(args, kwargs) if kwargs else (args, self.written)
+                queue.settle(every, written, self.flush_reason, self.label)
+        resolve_lazy_signs()
+        if not self.is_counted:
+            return self._call(*args, **kwargs)
+        start = perf_counter()
+        result = self._call(*args, **kwargs)
+        report = block.report
+        report.charge((self.label, reason, user_line() if block.tracks_lines else None), perf_counter() - start)
+        report.ops_eager += weight
+        return result
+
+    def accesses(self, args: tuple, kwargs: Kwargs) -> tuple[tuple, Any]:
+        """All arguments, and the positions of the written ones. Any keyword of a writing op counts as written."""
+        if not kwargs:
+            return args, self.written
+        every = (*args, *kwargs.values())
+        return every, self.written and {*self.written, *range(len(args), len(every))}
+
+
+class ViewRoute(Eager):
+    """An op that only describes memory. Half of a model's ops are such."""
+
+    def __init__(self, op: OpOverload) -> None:
+        super().__init__(op)
+        self.method = private.method_for(op) or self.kernel
+        self.is_counted = False
+        # It takes sizes or offsets in a tensor, as a nested tensor's views do.
+        self.reads = private.name_of(op).startswith("_nested")
+
+    def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
+        first = args[0] if args else None
+        kind = type(first)
+        if kind is _Parameter:
+            foreign.trust(first)  # type: ignore[arg-type]
+        elif kind is not _Tensor:
+            if queue.buffers and isinstance(first, _Tensor):
+                queue.flush_all(Flush.OPAQUE, self.label)
+            return self.kernel(*args, **kwargs)
+        if queue.buffers and (self.reads or first.layout is not _STRIDED):  # type: ignore[union-attr]
+            queue.flush_all(Flush.OPAQUE, self.label)
+        return self.method(*args, **kwargs) if kwargs else self.method(*args)
+
+
+class Silent(Eager):
+    """An op that has nothing to do with tensors' memory."""
+
+    def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
+        return self.kernel(*args, **kwargs)
+
+
+class Composite:
+    """An op that arrives whole, as in inference mode. Its parts come back to the mode, as they do outside that."""
+
+    def __init__(self, op: OpOverload, whole: Eager) -> None:
+        self.op, self.whole = op, whole
+        self._stays_whole = cache(self._has_own_kernel)
+        self._may_be_view = op.namespace == "aten" and whole.name in _VIEWS_IF_CONTIGUOUS
+        self._in_parts = layers.in_parts(op)
+
+    def _has_own_kernel(self, device: torch.device) -> bool:
+        keys = "CompositeExplicitAutograd", private.dispatch_key_of(device)
+        return self.whole.name not in _FUSABLE_IN_PARTS and any(private.has_kernel(self.op, key) for key in keys)
+
+    def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
+        device = None
+        for arg in args:
+            if type(arg) in PLAIN:
+                if arg.layout is not _STRIDED or arg.is_nested:
+                    return self.whole.run(block, args, kwargs)
+                device = device or arg.device
+            elif isinstance(arg, _Tensor):
+                return self.whole.run(block, args, kwargs)
+        if self._may_be_view and args[0].is_inference() and args[0].is_contiguous():  # Nothing tracks such a view.
+            return self.whole.kernel(*args, **kwargs)
+        if self._stays_whole(device or torch.device("cpu")):
+            return self.whole.run(block, args, kwargs)
+        return self._in_parts(block.mode, args, kwargs)

@@ -1,0 +1,47 @@
+"""What happens to each op that the mode sees. An op's route is chosen once, from its schema."""
+
+import re
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from npufuse import ops  # noqa: F401  # Importing the families declares their ops.
+from npufuse import torch_private as private
+from npufuse.backends.devices import ACCELERATORS
+from npufuse.frontend.mode import dropout
+from npufuse.frontend.mode.block import Block
+from npufuse.frontend.mode.eager import Composite, Eager, Kwargs, Silent, ViewRoute
+from npufuse.frontend.mode.fusable import Foreach, Fusable
+from npufuse.frontend.mode.lending import Lending
+from npufuse.lowering.signature import find_operator
+from npufuse.torch_private import OpOverload
+
+# These touch no element, though their schemas do not say so.
+_METADATA = re.compile(
+    r"(new_)?empty(_like|_strided|_permuted)?|_unsafe_view|unsafe_split\w*|sym_\w+|is_(same_size|pinned|set_to)"
+    r"|_has_same_storage_numel|size|stride|numel|dim|storage_offset"
+)
+_REALLOCATING = re.compile(r"resize\w*|set_")
+_SILENT_NAMESPACES = frozenset({"profiler", "prim"})
+
+
+def route(op: OpOverload) -> Callable[[Block, tuple, Kwargs], Any]:
+    name = private.name_of(op)
+    if op.namespace in _SILENT_NAMESPACES:
+        return Silent(op).run
+    if op.namespace in ACCELERATORS:
+        import_module(ACCELERATORS[op.namespace].ops_module).declare()
+        if name in ACCELERATORS[op.namespace].driver.LENDING_OPS:
+            return Lending(op).run
+    if op is dropout.OP:
+        return dropout.Bernoulli().run
+    operator = find_operator(op)
+    if private.has_kernel(op, "CompositeImplicitAutograd") and not (operator and op.namespace != "aten"):
+        return Composite(op, Fusable(operator) if operator else Eager(op)).run
+    if operator:
+        return (Foreach(operator, operator.members) if operator.members else Fusable(operator)).run
+    is_view = op.is_view or (torch.Tag.inplace_view in op.tags and not _REALLOCATING.fullmatch(name))
+    is_metadata = _METADATA.fullmatch(name) and not any(each.is_out for each in private.parameters_of(op))
+    return (ViewRoute if op.namespace == "aten" and (is_view or is_metadata) else Eager)(op).run

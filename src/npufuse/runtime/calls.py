@@ -1,0 +1,76 @@
+"""The records that the queue keeps. They hold storages and layouts, never tensors."""
+
+from collections.abc import Hashable, Iterable
+from operator import attrgetter
+from typing import Any, Protocol
+from weakref import ref
+
+import torch
+
+from npufuse.backends.base import Device
+from npufuse.lowering.options import Options
+from npufuse.lowering.signature import Signature
+from npufuse.report import Report
+
+
+class Context:
+    """Where calls were made. Only calls of one context can share a kernel."""
+
+    __slots__ = ("device", "options", "report", "stream")
+
+    def __init__(self, options: Options, report: Report, device: Device, stream: Hashable) -> None:
+        self.options, self.report, self.device, self.stream = options, report, device, stream
+
+
+class Buffer:
+    """A storage that pending calls read or write."""
+
+    __slots__ = ("base", "calls", "context", "held", "is_written", "nbytes", "storage")
+
+    def __init__(
+        self, storage: ref, held: torch.UntypedStorage | None, base: int, nbytes: int, context: Context
+    ) -> None:
+        self.storage = storage
+        self.held = held  # None for a pending call's result: once nobody else holds that, it need not be stored.
+        self.base = base  # Calls count their offsets from this byte, so that a sliding window finds its plan again.
+        self.nbytes = nbytes
+        self.context: Context | None = context  # None if calls of several contexts read it.
+        self.is_written = held is None
+        self.calls: dict[Call, None] = {}
+
+
+class Account(Protocol):
+    """Where the time that a call saves and costs is added up."""
+
+    pending_seconds: float
+    balance: float
+    traffic_seconds: float
+
+
+class Call:
+    __slots__ = ("buffers", "context", "line", "numbers", "offsets", "order", "part", "signature", "weight")
+
+    def __init__(
+        self, signature: Signature, numbers: list[Any], context: Context, weight: int, line: str | None
+    ) -> None:
+        self.signature, self.numbers, self.context, self.line = signature, numbers, context, line
+        self.weight = weight  # The aten calls that it stands for: the members of a foreach call are one together.
+        self.buffers: list[Buffer] = []  # One for each of the signature's views.
+        self.offsets: tuple[tuple[int, int], ...] = ()  # Each view that is not at its buffer's base, and by how much.
+        self.order = 0
+        self.part: Account | None = None  # That of the part of the program that made the call, if parts are judged.
+
+
+def linked_calls(buffers: Iterable[Buffer]) -> list[Call]:
+    """The calls on these buffers, and every call that written buffers link to them, in the order of their making."""
+    seen = set(buffers)
+    frontier, calls = list(seen), set()
+    while frontier:
+        for call in frontier.pop().calls:
+            if call not in calls:
+                calls.add(call)
+                for buffer in call.buffers:
+                    if buffer.is_written and buffer not in seen:
+                        seen.add(buffer)
+                        frontier.append(buffer)
+    return sorted(calls, key=attrgetter("order"))

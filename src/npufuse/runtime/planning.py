@@ -1,0 +1,209 @@
+"""Schedules calls that are given by their signatures and wiring alone, and reuses a schedule across sizes."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+from npufuse.backends.base import Device
+from npufuse.ir.costs import Costs
+from npufuse.ir.stage import Graph
+from npufuse.ir.verify import verify_use
+from npufuse.ir.view import IOTA
+from npufuse.lowering.options import Options
+from npufuse.lowering.signature import Signature
+from npufuse.runtime.outline import facts_of
+from npufuse.runtime.reuse import Reuse
+from npufuse.runtime.wiring import Wired, wire
+from npufuse.schedule import KernelCall, Schedule, Target, schedule
+from npufuse.schedule.loops import find_chunks, find_uncut
+from npufuse.schedule.memory import MemoryBound
+from npufuse.schedule.steps import Step, finish
+
+MAX_STRUCTURES = 256
+LARGE_RESULT_BYTES = 1 << 20  # From this size on, the allocator tends to hand out pages that are not mapped yet.
+FAULTING_SHARE = 0.1  # How often it does so. The estimate must not count on it.
+HUGE_RESULT_BYTES = 32 << 20  # The C library maps these afresh every time.
+
+
+class _Calls(NamedTuple):
+    calls: tuple[Wired, ...]
+    live: tuple[int, ...]
+    fresh: tuple[tuple[int, int], ...]
+    uncut: tuple[int, ...] = ()  # For a chunk, what `find_uncut` saw in the calls around it.
+
+
+class _Known:
+    """What was learnt from one structure of calls."""
+
+    def __init__(self) -> None:
+        self.reuse = Reuse[Schedule]()
+        self.chunks: list[int] | None = None  # The calls at which it is cut, if it has loops.
+        self.uncut: set[int] = set()
+
+
+@lru_cache(maxsize=MAX_STRUCTURES)
+def _known(_structure: Any) -> _Known:
+    return _Known()
+
+
+def forget() -> None:
+    _known.cache_clear()
+    _schedule_chunk.cache_clear()
+
+
+def schedule_calls(
+    calls: Sequence[Wired], live: Collection[int], fresh: Mapping[int, int], device: Device, options: Options
+) -> Schedule:
+    """`live` has the slots that can be read afterwards, and `fresh` the size of each slot that a call creates.
+
+    The table of launch scalars holds the calls' numbers, one call after another, and then the schedule's constants.
+    """
+    planned = _schedule(_Calls(tuple(calls), tuple(live), tuple(fresh.items())), device, options)
+    return _completed(planned, planned.constants, device, options)
+
+
+def _schedule(given: _Calls, device: Device, options: Options) -> Schedule:
+    calls, live, fresh = given.calls, given.live, dict(given.fresh)
+    kinds: dict[Signature, int] = {}
+    wiring = tuple([(kinds.setdefault(call.signature, len(kinds)), call.slots) for call in calls])
+    facts = [facts_of(signature, not options.fuses_all) for signature in kinds]
+    moved = tuple([(at, index) for at, call in enumerate(calls) for index, _ in call.offsets])
+    structure: Any = device, options, tuple([f.form for f in facts]), wiring, moved, live, tuple(fresh), given.uncut
+    known = _known(structure)
+    if known.chunks is None:
+        forms, sources = [facts[kind].form for kind, _ in wiring], _sources(calls)
+        known.uncut, known.chunks = find_uncut(forms, sources).union(given.uncut), find_chunks(forms, sources)
+    if known.chunks and (planned := _schedule_chunks(given, known.chunks, known.uncut, device, options)):
+        return planned
+
+    def work(sizes: list[Any], runs: Sequence[Any]) -> Schedule:
+        rest = iter(sizes)
+        outlines = [each.outline.resized(rest, run) for each, run in zip(facts, runs, strict=True)]
+        offsets = [tuple([(index, next(rest)) for index, _ in call.offsets]) for call in calls]
+        placed = [(outlines[kind], slots, each) for (kind, slots), each in zip(wiring, offsets, strict=True)]
+        graph = wire(placed, live, dict(zip(fresh, rest, strict=True)))
+        return schedule(graph._replace(uncut=known.uncut), _target(device, options))
+
+    sizes: list[int] = []
+    for each in facts:
+        sizes += each.sizes
+    sizes += [*[offset for call in calls for _, offset in call.offsets], *fresh.values()]
+    planned = known.reuse(work, sizes, [each.outline.unfused and each.outline.unfused.run for each in facts])
+    return planned._replace(constants=tuple([number for kind, _ in wiring for number in facts[kind].constants]))
+
+
+_schedule_chunk: Any = lru_cache(maxsize=MAX_STRUCTURES)(_schedule)
+
+
+def _sources(calls: Sequence[Wired]) -> list[list[int]]:
+    """For each call, the calls that made its operands or last wrote at their very places."""
+    writers: dict[tuple[int, int], int] = {}
+    makers: dict[int, int] = {}
+    sources = []
+    for position, (signature, slots, offsets) in enumerate(calls):
+        moved, own = dict(offsets), []
+        for index, use in enumerate(signature.uses):
+            place = slots[index], moved.get(index, 0)
+            if (source := writers.get(place, makers.get(place[0], position))) < position:
+                own.append(source)
+            if use.writes:
+                writers[place] = position
+        for slot in slots[len(signature.uses) :]:
+            makers[slot] = position
+        sources.append(own)
+    return sources
+
+
+def _schedule_chunks(
+    given: _Calls, starts: list[int], uncut: set[int], device: Device, options: Options
+) -> Schedule | None:
+    """Schedules each chunk with its slots numbered from 0, so that equal chunks are scheduled once.
+
+    None if the chunks, each within the memory bound, exceed it together.
+    """
+    calls = given.calls
+    whole = Graph([], set(given.live), dict(given.fresh), [call.signature.name for call in calls], {})
+    uses = [(position, slot) for position, call in enumerate(calls) for slot in call.slots]
+    last_uses, unwritten = {slot: position for position, slot in uses}, dict(given.fresh)
+    numbers = [0, *accumulate([call.signature.number_count for call in calls])]
+    steps: list[Step] = []
+    constants: list[float] = []
+    left: list[int] = []
+    for start, stop in pairwise([0, *starts, len(calls)]):
+        slots: dict[int, int] = {}
+        chunk = _Calls(
+            tuple(
+                [
+                    Wired(kind, tuple([slots.setdefault(s, len(slots)) for s in own]), offsets)
+                    for kind, own, offsets in calls[start:stop]
+                ]
+            ),
+            tuple([local for slot, local in slots.items() if slot in whole.live or last_uses[slot] >= stop]),
+            tuple([(local, unwritten.pop(slot)) for slot, local in slots.items() if slot in unwritten]),
+            tuple([position - start for position in range(start, stop) if position in uncut]),
+        )
+        part = _schedule_chunk(chunk, device, options)
+        buffers = dict(enumerate(slots)) | {IOTA: IOTA}
+        buffers |= {local: whole.temporary(nbytes) for local, nbytes in part.fresh.items() if local < 0}
+        first = numbers[-1] + len(constants)
+        scalars = [*range(numbers[start], numbers[stop]), *range(first, first + len(part.constants))]
+        steps += [step.renumbered(buffers, scalars, start) for step in part.steps]
+        left += [start + position for position in part.left]
+        constants += part.constants
+    if not MemoryBound(whole, uses).holds(steps):
+        return None
+    return finish(steps, whole, device.backend.costs)._replace(left=tuple(left), constants=tuple(constants))
+
+
+def schedule_graph(graph: Graph, constants: Sequence[float], device: Device, options: Options) -> Schedule:
+    return _completed(schedule(graph, _target(device, options)), constants, device, options)
+
+
+def build_graph(calls: Sequence[Wired], live: Collection[int], fresh: Mapping[int, int]) -> tuple[Graph, list[float]]:
+    """The calls' nodes, and the scalars that follow their numbers in the table of launch scalars."""
+    facts = [facts_of(call.signature, False) for call in calls]
+    placed = [(each.outline, call.slots, call.offsets) for each, call in zip(facts, calls, strict=True)]
+    return wire(placed, live, dict(fresh)), [number for each in facts for number in each.constants]
+
+
+def eager_seconds(calls: Sequence[Wired], planned: Schedule, costs: Costs, options: Options) -> float:
+    """An estimate for PyTorch's own kernels, to set against `Schedule.seconds`."""
+    working_set, left = _working_set(planned), set(planned.left)
+    seconds = costs.eager_op * len(left)
+    for signature, count in Counter([call.signature for at, call in enumerate(calls) if at not in left]).items():
+        facts = facts_of(signature, not options.fuses_all)
+        seconds += count * costs.eager_op * facts.kernels
+        if not facts.form.is_vendor:
+            additions = 0 if costs.vendor_is_memory_bound else facts.additions
+            if signature.name in costs.faster_alone:
+                additions *= costs.alone_speedup
+            seconds += count * costs.seconds(signature.traffic, additions, working_set)
+            seconds += count * costs.eager_row * facts.short_rows
+    large = {slot: nbytes for slot, nbytes in planned.fresh.items() if slot >= 0 and nbytes >= LARGE_RESULT_BYTES}
+    huge = sum([nbytes for nbytes in large.values() if nbytes >= HUGE_RESULT_BYTES])
+    # A result that soon dies leaves its pages to the next, unless it is so large that they are unmapped.
+    recycled = [nbytes for slot, nbytes in large.items() if slot not in planned.live and nbytes < HUGE_RESULT_BYTES]
+    return seconds + costs.fresh_byte * (
+        huge + FAULTING_SHARE * (sum(large.values()) - huge - sum(sorted(recycled)[:-2]))
+    )
+
+
+def _working_set(planned: Schedule) -> int:
+    return sum([nbytes for nbytes, _ in planned.loads])
+
+
+def _target(device: Device, options: Options) -> Target:
+    cube = device.cube.limits if options.cube and device.cube else None
+    return Target(device.backend.limits, device.backend.costs, cube)
+
+
+def _completed(planned: Schedule, constants: Sequence[float], device: Device, options: Options) -> Schedule:
+    if options.poison:
+        for work in [work for step in planned.steps for work in step.parts if isinstance(work, KernelCall)]:
+            verify_use(work.kernel, work.views)
+    costs, working_set = device.backend.costs, _working_set(planned)
+    seconds = sum([costs.launch if step.kernel else costs.eager_op for step in planned.steps])
+    seconds += sum([count * costs.seconds(*load, working_set) for load, count in Counter(planned.loads).items()])
+    return planned._replace(constants=tuple(constants), seconds=seconds)
