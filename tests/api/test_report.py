@@ -95,3 +95,7 @@ def test_kernels_appear_in_the_profiler():
         y = (x * 2).sigmoid()
     assert "npufuse_mul_sigmoid" in {event.name for event in profile.events()}
     torch.testing.assert_close(y, (x * 2).sigmoid())
+
+
+def test_bytes_not_kept_are_printed_when_there_are_any():
+    assert "not kept" not in str(Report()) and "3.0 MiB not kept" in str(Report(bytes_not_kept=3 << 20))

@@ -50,10 +50,7 @@ class Report:
     capture_seconds: float = 0.0  # What having the mode on added to the calls that it saw.
     modelled_seconds: float = 0.0  # What the fused ops would have taken in eager, by the backend's cost model.
     times_kernels: bool = True  # False if kernels ran on the simulator, or on a device that was not waited for.
-
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        """A report that an earlier release pickled lacks the newer fields."""
-        Report.__init__(self, **state[1])
+    bytes_not_kept: int = 0  # Of results that were not kept for the backward pass, because it recomputes them.
 
     @property
     def fallbacks(self) -> Counter[tuple[str, Refusal]]:
@@ -140,6 +137,7 @@ class Report:
         self.compile_seconds += inner.compile_seconds
         self.bytes_saved += inner.bytes_saved
         self.bytes_moved += inner.bytes_moved
+        self.bytes_not_kept += inner.bytes_not_kept
         self.kernel_seconds += inner.kernel_seconds
         self.vendor_seconds += inner.vendor_seconds
         self.capture_seconds += inner.capture_seconds
@@ -171,6 +169,8 @@ class Report:
         ]
         if self.compiles:
             lines[0] += f"; {self.compiles:,} kernels compiled"
+        if self.bytes_not_kept:
+            lines.append(f"{self.bytes_not_kept / 2**20:,.1f} MiB not kept, which the backward pass recomputes")
         if self.seconds:
             shares = self.shares
             lines.append(f"Where {duration(sum(shares))} went:")
