@@ -6,7 +6,7 @@ import inspect
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, is_dataclass
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 from typing import Any
 
@@ -15,11 +15,11 @@ import torch
 
 from npufuse.api import fusion
 from npufuse.closeness import agreement
-from npufuse.frontend.mode.census import Census
+from npufuse.lowering import foreach, registry
 from npufuse.peak_memory import peak_bytes
 from npufuse.report import Report
 from npufuse.settings import OPTIONS
-from npufuse.torch_private import flatten
+from npufuse.torch_private import LightMode, OpOverload, flatten, hide_from_dynamo
 
 WARM_UPS = 2  # After the two calls that are checked. npufuse needs a few to settle where fusing pays.
 
@@ -54,7 +54,7 @@ class Comparison:
             memory = f"Peak memory of a call: eager {eager:,.1f} MiB, fused {fused:,.1f} MiB\n"
         return (
             f"eager {self.eager_seconds * 1e3:.2f} ms, fused {self.fused_seconds * 1e3:.2f} ms: {self.speedup:.2f}x\n"
-            f"{self.fusable_share:.0%} of eager's time is fusable, so fusion can reach {self.ceiling:.2f}x at most\n"
+            f"{self.fusable_share:.0%} of eager's time went to ops that can fuse\n"
             f"{memory}The results {verdict}.\n{self.report}"
         )
 
@@ -96,14 +96,14 @@ def compare(
     eager_peak, fused_peak = (peak_bytes(partial(side, arguments)) for side, arguments in sides)
     Report.__init__(fused.report)  # So that it holds one call.
     fused(ours)
-    with Census(_synchronize) as census:
+    with _OpTimer() as timer:
         total = _timed(eager, theirs)
     eager_seconds = statistics.median(laps[eager])
     return Comparison(
         eager_seconds,
         statistics.median(laps[fused]),
         statistics.median(slow / fast for slow, fast in zip(laps[eager], laps[fused], strict=True)),
-        min(census.fusable_seconds / max(total - census.overhead_seconds, 1e-9), 1.0),
+        min(timer.fusable_seconds / max(total - timer.overhead_seconds, 1e-9), 1.0),
         error,
         agrees,
         fused.report,
@@ -163,3 +163,33 @@ def _timed(side: Callable[[Arguments], Any], arguments: Arguments) -> float:
     side(arguments)
     _synchronize()
     return perf_counter() - start
+
+
+@cache
+def _is_fusable(op: object) -> bool:
+    if not isinstance(op, OpOverload):
+        return False
+    form = registry.find(op)
+    return not form.declaration.is_vendor if form else foreach.find(op) is not None
+
+
+class _OpTimer(LightMode):
+    """Runs every op eagerly, and adds up the time of those that have a formula."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fusable_seconds = 0.0
+        self.overhead_seconds = 0.0  # What the counting itself took.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        entered = perf_counter()
+        is_fusable = _is_fusable(func)
+        start = perf_counter()
+        result = func(*args, **kwargs or {})
+        _synchronize()
+        self.fusable_seconds += is_fusable * (perf_counter() - start)
+        self.overhead_seconds += start - entered
+        return result
+
+
+hide_from_dynamo(_OpTimer.__torch_dispatch__)

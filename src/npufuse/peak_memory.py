@@ -1,4 +1,4 @@
-"""How far memory rises during a call."""
+"""How far memory rises during a call, or in a whole process."""
 
 import ctypes
 import re
@@ -27,6 +27,12 @@ def peak_bytes(call: Callable[[], object]) -> int | None:
     before = _status("VmRSS")
     call()
     return max(_status("VmHWM") - before, 0)
+
+
+def process_peaks() -> dict[str, int | None]:
+    """The most that this process has held, on the host and on the accelerator if it has used one."""
+    on_device = torch.accelerator.is_available() and torch.get_device_module().max_memory_allocated()
+    return {"peak_bytes": _status("VmHWM"), "device_peak_bytes": on_device or None}
 
 
 def _status(field: str) -> int:

@@ -1,12 +1,12 @@
 import dataclasses
 import itertools
+import re
 
 import pytest
 import torch
 
 import npufuse
 from npufuse import comparison
-from npufuse.frontend.mode import census
 
 
 def test_it_interleaves_and_leaves_the_arguments_alone():
@@ -22,6 +22,7 @@ def test_it_interleaves_and_leaves_the_arguments_alone():
     assert torch.equal(x, torch.ones(64))
     assert sides[6:18] == [1, 0, 0, 1] * 3
     assert "The results agree" in str(result)
+    assert re.findall(r"\d\.\d+x", str(result)) == [f"{result.speedup:.2f}x"]
 
 
 def test_a_model_and_its_optimizer_are_copied_together():
@@ -107,8 +108,7 @@ def test_times_and_the_fusable_share_on_a_fake_clock(monkeypatch):
             now[0] += {torch.ops.aten.add.Tensor: 1, torch.ops.aten.mm.default: 3}[func]
             return torch.zeros(())
 
-    for module in (comparison, census):
-        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(comparison, "perf_counter", lambda: now[0])
     x = torch.Tensor._make_wrapper_subclass(Timed, (2, 2))
     result = npufuse.compare(lambda: (x + x, x @ x), rounds=3)
     assert (result.eager_seconds, result.speedup, result.fusable_share) == (4, 1, 0.25)

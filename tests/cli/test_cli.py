@@ -70,9 +70,10 @@ def test_run_names_a_missing_module(name, capsys, monkeypatch):
 def test_run_under_torchrun(script):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    done = python(*launcher, "-m", "npufuse", "run", "--min-numel=0", script, "0")
+    done = python(*launcher, "-m", "npufuse", "run", "--min-numel=0", f"--json={script}.json", script, "0")
     assert done.returncode == 0 and done.stdout.count("24.0") == 2, done.stderr
     assert all(f"[rank {rank}] npufuse: 4 ops fused" in done.stderr for rank in (0, 1))
+    assert all(os.path.getsize(f"{script}{rank}.json") for rank in ("", ".rank1"))
 
 
 def test_run_names_mistakes(script, capsys, monkeypatch):

@@ -8,12 +8,37 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from npufuse.refusal import Aside, Flush, Refusal
-from npufuse.report.verdict import LABELS, Seconds, Shares, advise, duration, judge
+from npufuse.report.advice import COMPILING, advise
 
 ROWS = 5  # Of each ranking that is printed.
 WIDTH = 116
 # An op that the vendor's library runs, in a block or not. Those that were graph nodes are in `vendor_seconds` instead.
 _VENDOR_OP = re.compile(r"\w+\.(\w*(mm|mv|matmul|linear|convolution|attention|rnn|lstm)(_\w*)?|conv\w*d|v?dot)\.\w+")
+_FREQUENT_READS = 10  # From this many on, their time is not just that of planning the first flush,
+_OPS_PER_READ = 8  # and with fewer ops than this between them, they keep ops from fusing.
+
+
+class Shares(NamedTuple):
+    """A block's wall time, in seconds."""
+
+    kernels: float
+    vendor: float
+    pytorch: float
+    aside: float
+    overhead: float
+    compiling: float
+    rest: float
+
+
+_LABELS = {
+    "kernels": "generated kernels",
+    "vendor": "vendor ops: matrix products, convolutions, attention",
+    "pytorch": "other ops left to PyTorch",
+    "aside": "plain PyTorch, where npufuse stepped aside",
+    "overhead": "npufuse's planning and flushing",
+    "compiling": "compiling and loading kernels",
+    "rest": "the rest: Python, autograd, capturing ops, imports, I/O",
+}
 
 
 @dataclass(slots=True)
@@ -47,7 +72,7 @@ class Report:
     seconds: float = 0.0  # From the block's start to its end. It is 0 while the block is open.
     kernel_seconds: float = 0.0  # In generated kernels.
     vendor_seconds: float = 0.0  # In the vendor's kernels, run as graph nodes.
-    capture_seconds: float = 0.0  # What having the mode on added to the calls that it saw.
+    capture_seconds: float = 0.0  # What having the mode on added to its ops, by the cost model.
     modelled_seconds: float = 0.0  # What the fused ops would have taken in eager, by the backend's cost model.
     times_kernels: bool = True  # False if kernels ran on the simulator, or on a device that was not waited for.
     bytes_not_kept: int = 0  # Of results that were not kept for the backward pass, because it recomputes them.
@@ -78,41 +103,44 @@ class Report:
         left = sum(cost.seconds for _, cost in self.entries(Refusal))
         vendor = sum(cost.seconds for cause, cost in self.entries(Refusal) if _is_vendor(cause))
         aside, planning = (sum(cost.seconds for _, cost in self.entries(kind)) for kind in (Aside, Flush))
-        untimed = max(self.seconds - self.run_seconds - left - aside - planning, 0.0)
-        capture = min(self.capture_seconds, untimed)  # An estimate gives way to what was measured.
         nodes = 0.0 if self.gemms else self.vendor_seconds  # With no product among them, they are ordinary ops.
         return Shares(
             kernels=self.kernel_seconds,
             vendor=self.vendor_seconds - nodes + vendor,
             pytorch=left + nodes - vendor,
             aside=aside,
-            overhead=planning + capture,
+            overhead=planning,
             compiling=self.compile_seconds,
-            rest=untimed - capture,
+            rest=max(self.seconds - self.run_seconds - left - aside - planning, 0.0),
         )
 
     @property
     def verdict(self) -> str:
-        """Whether fusing paid, by two estimates of what the fused ops would have taken in eager.
-
-        One has eager move its bytes at the rate of our kernels, which flatters a slow kernel. The other is the cost
-        model's, which knows nothing of this machine.
-        """
+        """How much of the run npufuse had a part in. It names no speed-up, since eager was not run."""
         if not self.seconds:
             return "None, since the report holds no finished block's time."
-        scaled = self.kernel_seconds * (1 + self.bytes_saved / max(self.bytes_moved, 1))
-        shares = self.shares
-        doubt = min(self.capture_seconds, shares.rest)  # Capture takes twice its estimate when caches are cold.
-        return judge(shares, (scaled, self.modelled_seconds) if self.times_kernels else (), doubt)
+        if not self.launches:
+            found = "Nothing was fused."
+        elif self.times_kernels:
+            found = f"{self.ops_fused:,} fused ops took {self.kernel_seconds / self.seconds:.0%} of the time."
+        else:
+            found = "These are the host's times: the kernels ran on the simulator, or were not waited for."
+        if aside := self.shares.aside:
+            found += f" npufuse stepped aside for {aside / self.seconds:.0%} of the time."
+        return f"{found} `npufuse.compare` and `python -m npufuse compare` measure the speed against eager."
 
     @property
     def advice(self) -> list[str]:
-        """The one or two things most worth doing."""
-        seconds: Seconds = Counter()
+        """Up to two things to do, each of which removes a cause of lost time."""
+        seconds: Counter[str] = Counter()
         for cause, cost in self.entries(object):
             if not _is_vendor(cause):
-                seconds[cause.op, cause.reason] += cost.seconds  # type: ignore[assignment]
-        return advise(self.shares, seconds, self.compiles) if self.seconds else []
+                seconds[cause.reason] += cost.seconds  # type: ignore[assignment]
+        if self.compiles:
+            seconds[COMPILING] = self.compile_seconds  # type: ignore[assignment]
+        if self.flushes[Flush.HOST_READ] < max(_FREQUENT_READS, self.ops_fused / _OPS_PER_READ):
+            del seconds[Flush.HOST_READ]
+        return advise(seconds, self.seconds) if self.seconds else []
 
     def charge(self, cause: tuple[Any, ...], seconds: float, count: int = 1) -> None:
         cost = self.costs.get(cause)
@@ -143,7 +171,7 @@ class Report:
         self.capture_seconds += inner.capture_seconds
         self.modelled_seconds += inner.modelled_seconds
         self.times_kernels &= inner.times_kernels
-        for cause, cost in inner.costs.items():
+        for cause, cost in list(inner.costs.items()):
             self.charge(cause, cost.seconds, cost.count)
 
     def to_dict(self) -> dict[str, Any]:
@@ -176,7 +204,7 @@ class Report:
             lines.append(f"Where {duration(sum(shares))} went:")
             for name, taken in Counter(shares._asdict()).most_common():
                 if taken:
-                    lines.append(f"  {duration(taken):>10} {taken / sum(shares):8.0%}  {LABELS[name]}")
+                    lines.append(f"  {duration(taken):>10} {taken / sum(shares):8.0%}  {_LABELS[name]}")
         lines += _table("Stepped aside:", self.entries(Aside))
         lines += _table("Left to PyTorch:", self.entries(Refusal))
         lines += _table("Flushes, with their overhead:", self.entries(Flush))
@@ -197,6 +225,10 @@ class Report:
 
 
 _TOTALS = [each.name for each in fields(Report) if each.name != "costs"]
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
 
 
 def _is_vendor(cause: Cause) -> bool:
