@@ -2,19 +2,22 @@
 
 import shutil
 from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from npufuse.api import fusion
+from npufuse.api.extension import why_not_pointwise
 from npufuse.backends.compiler import HostCompiler
 from npufuse.choices import choose
+from npufuse.lowering import registry
 from npufuse.refusal import Refusal
 from npufuse.report import Report
-from npufuse.torch_private import flatten, map_tensors
+from npufuse.torch_private import flatten, map_tensors, returns_one_tensor
 
-Expected = Refusal | str
+Expected = Refusal | str | Iterable[Refusal | str]
 
 
 def available_backends() -> list[str]:
@@ -42,9 +45,10 @@ def assert_parity(
     """Calls `function(*args, **kwargs)` on copies of the arguments, eagerly and fused, and returns the reports.
 
     It compares the results, the arguments afterwards and, where arguments require them, the gradients: values, dtypes
-    and strides. It fails if nothing was fused.
+    and strides. It fails if nothing was fused, or if an op that has a formula or could have one was left to PyTorch.
 
-    refusal: a `Refusal` or its name, or one for each backend, that the report must hold. Nothing need be fused then.
+    refusal: the reasons for which such ops may be left: a `Refusal` or its name, a list of them, or a dictionary of
+        those by backend. The report must hold each, and nothing need be fused then.
     launches: the exact number of launches.
     exact: the values must be equal. Otherwise `rtol` and `atol` are those of `torch.testing.assert_close`.
     options: further options of `fusion`.
@@ -127,13 +131,34 @@ def _outcome(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) 
     return {"result": result, "arguments": tensors, "gradients": gradients}
 
 
-def _check_report(report: Report, backend: str, refusal: Expected | None, launches: int | None) -> None:
+def _check_report(report: Report, backend: str, expected: Expected | None, launches: int | None) -> None:
     __tracebackhide__ = True
-    if refusal is None:
-        assert report.launches or report.gemms, f"nothing was fused on {backend}:\n{report}"
-    else:
-        if not isinstance(refusal, Refusal):
-            refusal = Refusal[choose("refusal", refusal, [name.lower() for name in Refusal.__members__]).upper()]
-        reasons = {reason for _, reason in report.fallbacks}
+    named = [_refusal(each) for each in ([expected] if isinstance(expected, str) else expected or ())]
+    assert named or report.launches or report.gemms, f"nothing was fused on {backend}:\n{report}"
+    reasons = {reason for _, reason in report.fallbacks}
+    for refusal in named:
         assert refusal in reasons, f"no call was refused as {refusal.name} on {backend}:\n{report}"
+    left = [
+        f'{op} was left to PyTorch on {backend}: {reason}. If that is meant, pass refusal="{reason.name.lower()}".'
+        for op, reason in report.fallbacks
+        if reason not in named and _could_have_formula(op, reason)
+    ]
+    assert not left, "\n".join(left)
     assert launches in (None, report.launches), f"expected {launches} launches on {backend}:\n{report}"
+
+
+def _refusal(given: Refusal | str) -> Refusal:
+    if isinstance(given, Refusal):
+        return given
+    return Refusal[choose("refusal", given, [name.lower() for name in Refusal.__members__]).upper()]
+
+
+def _could_have_formula(label: str, reason: Refusal) -> bool:
+    """Torch's tags say which of its own ops are pointwise. Of any other op, only the schema can tell."""
+    op = attrgetter(label)(torch.ops)
+    if reason not in (Refusal.UNSUPPORTED_OP, Refusal.FUSED_OPTIMIZER):
+        form = registry.find(op)
+        return not (form and form.declaration.is_vendor)
+    if op.namespace == "aten":
+        return torch.Tag.pointwise in op.tags and returns_one_tensor(op)
+    return why_not_pointwise(op) is None

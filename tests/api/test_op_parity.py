@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -51,6 +53,40 @@ def test_an_expected_refusal_must_happen(op_parity):
         op_parity(torch.neg, x, refusal="hardware_dtype")
     with pytest.raises(AssertionError, match="expected 2 launches"):
         op_parity(torch.neg, x, launches=2)
+
+
+def test_an_op_left_to_pytorch_fails_though_its_neighbours_fuse(op_parity):
+    x = torch.rand(9)
+    with pytest.raises(AssertionError, match=r'aten.igamma.default was left to PyTorch on cpu.*"unsupported_op"'):
+        op_parity(lambda x: x.igamma(x) * 3, x)
+    with pytest.raises(AssertionError, match=r'aten.neg.default was left to PyTorch on ascend-sim.*"hardware_dtype"'):
+        op_parity(lambda x, wide: (x * 3, -wide), x, x.double())
+
+
+def test_naming_one_refusal_does_not_excuse_another(op_parity):
+    def function(x):
+        return x.igamma(x) * 3, x.int() // 2
+
+    with pytest.raises(AssertionError, match=r"aten.floor_divide.default was left"):
+        op_parity(function, torch.rand(9), refusal="unsupported_op")
+    op_parity(function, torch.rand(9), refusal=["unsupported_op", Refusal.INTEGER_DIVISION])
+
+
+def test_ops_that_could_have_no_formula_need_no_naming(op_parity):
+    op_parity(lambda x: (x.cumsum(0).sort().values * x.dot(torch.rand_like(x)), x.equal(x)), torch.rand(9))
+
+
+def test_the_references_example_fails_with_its_formula_deleted(op_parity):
+    page = (Path(__file__).parents[2] / "docs/reference.md").read_text()
+    snippets = [each for each in re.findall(r"^```python\n(.*?)^```", page, re.S | re.M) if "snake" in each]
+    example = "import torch, npufuse\n" + "\n".join(snippets).replace("mine::", "npufuse_tests::reference_")
+    (declaration,) = re.findall(r"^@npufuse.pointwise.*\ndef .*\n(?: .*\n)+", example, re.M)
+    names = {}
+    exec(example.replace(declaration, ""), names)
+    with pytest.raises(AssertionError, match=r"snake.default was left to PyTorch"):
+        names["test_snake"](op_parity)
+    exec(declaration, names)
+    names["test_snake"](op_parity)
 
 
 def test_the_plugin_does_not_import_torch(tmp_path):

@@ -151,8 +151,13 @@ def test_any_form_in_any_layout(op_parity, backend):
         chosen = data.draw(st.lists(forms, min_size=6, max_size=6))
         batch = [calls.targeted(form, scene, seed) for form in chosen]
         batch = [call for call in batch if call and attempt(calls.copied(call)) is not None]
+        trial = list(map(calls.copied, batch))
+        with fused(backend) as report:
+            run(trial)
+        refusals = {reason for _, reason in report.fallbacks}
         # The last call is fused whatever the layouts, since Ascend may refuse all the others.
-        op_parity(lambda batch, x: (run(batch), ~x), batch, torch.ones(9, dtype=torch.bool), backends=named(backend))
+        flags = torch.ones(9, dtype=torch.bool)
+        op_parity(lambda batch, x: (run(batch), ~x), batch, flags, backends=named(backend), refusal=refusals)
 
     check()
 

@@ -65,7 +65,8 @@ def test_rms_norm_backward(parity, totals, dtype):
 def test_layer_norm_backward_with_special_values(parity, totals, dtype):
     grad, x = whole(2, ROWS, COLUMNS, dtype=dtype)
     grad[0, 0], grad[-1, -1], grad[7, 3], grad[300, 3] = math.nan, math.inf, math.inf, -math.inf
-    parity(layer_norm_backward, grad, x, whole(COLUMNS, dtype=dtype), launches=2)
+    strided = {"ascend-sim": "inner_stride"}  # The two columns that stand in for the statistics.
+    parity(layer_norm_backward, grad, x, whole(COLUMNS, dtype=dtype), launches=2, refusal=strided)
     assert totals == [2, 0]
 
 

@@ -1,6 +1,6 @@
 """The expressions in which ops are written. They broadcast as tensors do, but never promote: casts are explicit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -83,6 +83,13 @@ class Value:
     def __rtruediv__(self, other: float) -> "Value":
         return apply("div", other, self)
 
+    def __pow__(self, exponent: "ValueLike") -> "Value":
+        cheap = None if isinstance(exponent, Value) else CHEAP_POWERS.get(exponent)
+        return cheap(self) if cheap else apply("pow", self, exponent)
+
+    def __rpow__(self, base: float) -> "Value":
+        return apply("pow", base, self)
+
     def __neg__(self) -> "Value":
         return apply("neg", self)
 
@@ -122,6 +129,18 @@ class Value:
 
 
 ValueLike = Value | float
+
+# The exponents for which eager, too, multiplies, divides or takes a root.
+CHEAP_POWERS: dict[float, Callable[[Value], Value]] = {
+    0: lambda x: const(1, x.dtype),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: apply("sqrt", x),
+    -0.5: lambda x: 1 / apply("sqrt", x),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
 
 
 class Array(Value):
@@ -200,7 +219,9 @@ def const(value: float, dtype: DType) -> Value:
 
 def apply(prim: str, *operands: ValueLike, condition: Value | None = None) -> Value:
     """A primitive of operands that share a wide type."""
-    dtype = next(operand.dtype for operand in operands if isinstance(operand, Value))
+    dtype = next((operand.dtype for operand in operands if isinstance(operand, Value)), None)
+    if dtype is None:
+        raise TypeError(f"{prim} of Python numbers alone has no dtype: one operand must be a formula.Value")
     args = [operand if isinstance(operand, Value) else const(operand, dtype) for operand in operands]
     if any(arg.dtype is not dtype for arg in args):
         raise TypeError(

@@ -119,7 +119,7 @@ def elu_backward(
 
 @pointwise(aten.hardtanh.default, strides=strides_like)
 def hardtanh(x: Value, low: ValueLike, high: ValueLike) -> Value:
-    return f.minimum(f.maximum(x, low), high)
+    return f.clamp(x, low, high)
 
 
 @pointwise(aten.hardtanh_backward.default, operands=BINARY)

@@ -3,7 +3,7 @@
 import torch
 
 from npufuse import formula as f
-from npufuse.ir.expr import Value, ValueLike, const
+from npufuse.ir.expr import CHEAP_POWERS, Value, ValueLike, const
 from npufuse.ir.prims import BOOL, EVERY_DTYPE, F16, NUMBERS, DType
 from npufuse.lowering.infer import require
 from npufuse.lowering.pointwise import pointwise
@@ -86,18 +86,6 @@ def remainder(a: Value, b: Value) -> Value:
     return f.where(_opposes(rest, b), rest + b, rest)
 
 
-_POWERS = {
-    0: lambda x: const(1, x.dtype),
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    0.5: f.sqrt,
-    -0.5: lambda x: 1 / f.sqrt(x),
-    -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
-}
-
-
 @pointwise(aten.pow.Scalar, operands=BINARY, dtypes=NUMBERS, strides=lambda *_: None)
 @pointwise(aten.pow.Tensor_Tensor, operands=BINARY, dtypes=NUMBERS)
 def power(base: Value, exponent: ValueLike) -> Value:
@@ -105,12 +93,12 @@ def power(base: Value, exponent: ValueLike) -> Value:
     return f.power(base, exponent)
 
 
-@pointwise(aten.pow.Tensor_Scalar, operands=BINARY, dtypes=NUMBERS, constants=frozenset(_POWERS), wraps_numbers=False)
+@pointwise(aten.pow.Tensor_Scalar, operands=BINARY, dtypes=NUMBERS, constants=CHEAP_POWERS, wraps_numbers=False)
 def constant_power(base: Value, exponent: ValueLike, *, dtype: DType) -> Value:
     # In float16 alone eager takes no square root, which shows at -0.0 and -inf.
     if isinstance(exponent, Value) or (dtype is F16 and abs(exponent) == 0.5):
         return power(base, exponent)
-    return _POWERS[exponent](base)
+    return base**exponent
 
 
 @pointwise(aten.lerp.Scalar, aten.lerp.Tensor, operands=TERNARY, unrounded=2, wraps_numbers=False)
@@ -140,9 +128,7 @@ def absolute(x: Value) -> Value:
     return abs(x)
 
 
-@pointwise(aten.sign.default, aten.sgn.default, dtypes=NUMBERS)
-def sign(x: Value) -> Value:
-    return f.where(x > 0, 1, f.where(x < 0, -1, const(0, x.dtype)))
+pointwise(aten.sign.default, aten.sgn.default, dtypes=NUMBERS)(f.sign)
 
 
 @pointwise(aten.reciprocal.default, integers_to_float=True)
@@ -150,17 +136,12 @@ def reciprocal(x: Value) -> Value:
     return 1 / x
 
 
-@pointwise(aten.rsqrt.default, integers_to_float=True)
-def rsqrt(x: Value) -> Value:
-    return 1 / f.sqrt(x)
-
-
 @pointwise(aten.frac.default)
 def frac(x: Value) -> Value:
     return x - f.trunc(x)
 
 
-for _name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos"):
+for _name in ("sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos"):
     pointwise(getattr(aten, _name).default, integers_to_float=True)(getattr(f, _name))
 
 for _name, _round in {"floor": f.floor, "ceil": f.ceil, "trunc": f.trunc, "round": f.round_even}.items():

@@ -95,10 +95,7 @@ def minimum(a: Value, b: Value) -> Value:
     return f.minimum(a, b)
 
 
-@pointwise(aten.clamp.default, aten.clamp.Tensor, operands=(0, 1, 2), dtypes=NUMBERS, wraps_numbers=False)
-def clamp(x: Value, low: Value | None, high: Value | None) -> Value:
-    x = x if low is None else f.maximum(x, low)
-    return x if high is None else f.minimum(x, high)
+pointwise(aten.clamp.default, aten.clamp.Tensor, operands=(0, 1, 2), dtypes=NUMBERS, wraps_numbers=False)(f.clamp)
 
 
 @pointwise(aten.where.self, operands=(1, 2), dtypes=EVERY_DTYPE)

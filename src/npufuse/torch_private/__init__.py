@@ -92,6 +92,10 @@ def parameters_of(op: OpOverload) -> tuple[Parameter, ...]:
     )
 
 
+def returns_one_tensor(op: OpOverload) -> bool:
+    return [str(result.type) for result in op._schema.returns] == ["Tensor"]
+
+
 def name_of(op: OpOverload) -> str:
     """The name without namespace or overload, such as `add_`."""
     return op._schema.name.partition("::")[2]
