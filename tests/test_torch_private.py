@@ -5,6 +5,7 @@ import inspect
 import io
 import pkgutil
 import re
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 
 from npufuse import torch_private as private
 from npufuse.guards.table import TABLE
-from npufuse.torch_private import Origin
+from npufuse.torch_private import Origin, generators
 
 aten = torch.ops.aten
 
@@ -166,12 +167,18 @@ def test_owner_of():
     assert data == context == storage.data_ptr() and deleter
 
 
-def test_twister_state():
-    generator = torch.Generator().manual_seed(7)
-    fresh = private.TwisterState.from_buffer_copy(generator.get_state().numpy())
-    torch.rand(3, generator=generator)
-    used = private.TwisterState.from_buffer_copy(generator.get_state().numpy())
-    assert (fresh.seed, fresh.words[0], fresh.left, used.left, used.next) == (7, 7, 1, 622, 3)
+def test_a_draw_waits_for_the_generators_mutex():
+    generator, libc = torch.Generator().manual_seed(7), ctypes.CDLL(None)
+    mutex, twister = generators.mutex_and_twister(generator)
+    assert ctypes.c_uint64.from_address(twister).value == 7
+    assert libc.pthread_mutex_trylock(ctypes.c_void_p(mutex)) == 0
+    thread = threading.Thread(target=lambda: torch.rand(3, generator=generator))
+    thread.start()
+    thread.join(0.2)
+    was_held_up = thread.is_alive()
+    libc.pthread_mutex_unlock(ctypes.c_void_p(mutex))
+    thread.join()
+    assert was_held_up
 
 
 def test_in_backward():

@@ -16,7 +16,7 @@ from unittest import TestCase, mock
 import pytest
 
 from npufuse.backends import cache
-from npufuse.backends.base import BuildError
+from npufuse.backends.base import BuildError, ShortageError
 
 
 @pytest.fixture(autouse=True)
@@ -109,10 +109,10 @@ def test_intact_entry_that_will_not_load_is_rebuilt():
     assert fetch(load=mock.Mock(side_effect=[OSError("needs a newer libc"), "loaded"])) == ("loaded", True)
 
 
-def test_new_binary_that_will_not_load_is_an_error_and_is_not_kept(folder):
+def test_new_binary_that_will_not_load_is_an_error_and_is_not_kept():
     with pytest.raises(BuildError, match=r"will not load.*junk"):
         fetch(load=mock.Mock(side_effect=OSError("junk")))
-    assert not any(folder.iterdir())
+    assert cache.usage() == (0, 0)
 
 
 def test_failed_build_leaves_nothing(scratch):
@@ -173,7 +173,8 @@ def test_least_recently_used_entry_is_evicted(folder, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 3500)
     a, b, c, d = (letter * 1000 for letter in "abcd")
     for age, source in enumerate((a, b, c)):
-        entry, _ = fetch(source, load=Path)
+        fetch(source)
+        (entry,) = [path for path in folder.glob("*.bin") if path.read_text() == source]
         for path in folder.glob(f"{entry.name}*"):
             os.utime(path, (age, age))
     fetch(a)
@@ -234,8 +235,9 @@ def test_folder_of_another_user_is_refused(folder):
     assert cache.usage().entries == 1
 
 
-def test_entry_that_others_can_write_is_replaced():
-    entry, _ = fetch(load=Path)
+def test_entry_that_others_can_write_is_replaced(folder):
+    fetch()
+    (entry,) = folder.glob("*.bin")
     entry.chmod(0o666)
     assert fetch() == ("kernel", True)
     assert fetch() == ("kernel", False)
@@ -262,31 +264,14 @@ def test_full_or_unwritable_folder_still_serves_hits(folder, code):
     assert set(folder.iterdir()) == before
 
 
-def test_noexec_folder(folder):
-    def load(path):
-        if path.parent == folder:
-            raise OSError("failed to map segment")
-        return path.read_text()
-
-    assert_builds_with_one_warning(folder, "failed to map segment", load)
-
-
-def test_noexec_is_named_as_the_cause(folder, scratch, monkeypatch):
-    mounts = [folder]
-
-    def is_noexec(path):
-        return any(path.is_relative_to(mount) for mount in mounts)
-
-    def load(path):
-        if is_noexec(path):
-            raise OSError("failed to map segment")
-        return path.read_text()
-
-    monkeypatch.setattr(os, "statvfs", lambda path: mock.Mock(f_flag=os.ST_NOEXEC * is_noexec(path)))
-    assert_builds_with_one_warning(folder, "mounted noexec", load)
-    mounts.append(scratch)
-    with pytest.raises(BuildError, match=f"{scratch} .*noexec.*{folder} .*noexec.*set NPUFUSE_CACHE_DIR"):
-        fetch(load=load)
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize("error", [OSError("failed to map segment"), OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))])
+def test_lack_of_memory_in_a_load_is_not_blamed_on_the_compiler(is_cached, error):
+    if is_cached:
+        fetch()
+    with pytest.raises(ShortageError, match="short of memory"):
+        fetch(load=mock.Mock(side_effect=error))
+    assert fetch() == ("kernel", not is_cached)
 
 
 def test_no_space_anywhere_is_a_build_error():

@@ -143,7 +143,7 @@ def test_missing_compiler(cc, monkeypatch, command, cause):
     [
         ("seq 9999; echo 'error: no licence' >&2; exit 3", r"status 3 \(error: no licence\)"),
         (r"printf '\377 not UTF-8'; exit 1", "not UTF-8"),
-        ("kill -9 $$", r"status -9 \(no output\)"),
+        ("kill -11 $$", r"status -11 \(no output\)"),
         ("exit 0", "no usable library"),
         ('seq 999 > "$out"', "no usable library"),
         ('cc "$@" && truncate -s 2000 "$out"', "no usable library"),
@@ -206,7 +206,7 @@ def test_hanging_compiler_is_waited_for_once(cc, fake_cc, monkeypatch):
 @pytest.mark.parametrize("value", ["soon", "0", "-1", "nan", "inf"])
 def test_bad_timeout(cc, monkeypatch, value):
     monkeypatch.setenv("NPUFUSE_COMPILE_TIMEOUT", value)
-    with pytest.raises(ValueError, match=f"NPUFUSE_COMPILE_TIMEOUT.*{value}"):
+    with pytest.raises(BuildError, match=f"NPUFUSE_COMPILE_TIMEOUT.*{value}"):
         cc.library(SOURCE, ".c")
 
 

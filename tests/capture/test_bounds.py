@@ -83,5 +83,5 @@ def test_the_caches_evict(monkeypatch):
     step = npufuse.fusion(min_numel=0)(lambda x: x + 1)
     for size in range(2, 40):
         assert step(torch.ones(size)).sum() == 2 * size
-    assert len(flush.plans._entries) == 8
+    assert len(flush.plans._plans) == 8
     assert signature.signature_of.cache_info().maxsize == signature.MAX_SIGNATURES

@@ -1,5 +1,7 @@
 """Dropout's mask is eager's, draw for draw, and so is the generator afterwards."""
 
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -88,9 +90,11 @@ def test_another_stream_fails_the_proof_and_is_left_to_pytorch(draws, monkeypatc
     assert refusals(both(lambda: F.dropout(torch.ones(20_000)), min_numel=0)) == {Refusal.RANDOM_STREAM}
 
 
-def test_numbers_that_another_thread_drew_meanwhile_are_not_used_twice(draws, monkeypatch):
-    native, generator, expected = draws._bernoulli, torch.Generator(), torch.Generator()
-    monkeypatch.setattr(draws, "_bernoulli", lambda *args: (torch.rand(1, generator=generator), native(*args))[1])
-    assert not draws.fill(torch.empty(99, dtype=torch.bool), 0.5, generator)
-    torch.rand(1, generator=expected)
-    assert torch.equal(generator.get_state(), expected.get_state())
+def test_no_number_is_drawn_twice_by_threads_that_share_a_generator(draws):
+    shared, alone, mask = torch.Generator(), torch.Generator(), torch.empty(5000, dtype=torch.bool)
+    other = threading.Thread(target=lambda: [torch.rand(100, generator=shared) for _ in range(2000)])
+    other.start()
+    assert all(draws.fill(mask, 0.5, shared) for _ in range(2000))
+    other.join()
+    torch.rand(2000 * (100 + 2 * 5000), generator=alone)
+    assert torch.equal(shared.get_state(), alone.get_state())

@@ -1,6 +1,5 @@
 """A fault in the compiler, the cache or a launch loses no result, and is told at most once."""
 
-import ctypes
 import errno
 import logging
 import os
@@ -16,7 +15,7 @@ from hazards.harness import SIZE, block, restart, run_python, sample
 
 from npufuse import Refusal
 from npufuse.backends import compiler
-from npufuse.backends.cpu.backend import CpuBackend, CpuProgram
+from npufuse.backends.cpu.backend import CpuBackend
 from npufuse.runtime import builds
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*fork")
@@ -152,15 +151,6 @@ def test_eight_processes_build_the_same_kernel(fake_cc, tmp_path, caplog):
     assert (report.launches, report.compiles, torch.equal(result, x * 2 + 1)) == (1, 0, True)
 
 
-def test_launch_that_raises_is_finished_by_torch_and_passed_on(monkeypatch):
-    monkeypatch.setattr(CpuProgram, "bind", lambda *_: mock.Mock(side_effect=ctypes.ArgumentError("no launch")))
-    x, y = torch.ones(SIZE), torch.ones(SIZE + 5)
-    with pytest.raises(ctypes.ArgumentError, match="no launch"), block():
-        result = x * 2 + 1
-        y.mul_(2).add_(1)
-    assert (result.tolist(), y.tolist()) == ([3] * SIZE, [3] * (SIZE + 5))
-
-
 def test_background_compile_runs_eagerly_until_the_kernels_are_there(monkeypatch, caplog):
     may_build, build, started = threading.Event(), CpuBackend.build, []
     monkeypatch.setattr(CpuBackend, "build", lambda *arguments: may_build.wait() and build(*arguments))
@@ -172,7 +162,7 @@ def test_background_compile_runs_eagerly_until_the_kernels_are_there(monkeypatch
         finally:
             may_build.set()
     assert (report.launches, {reason for _, reason in report.fallbacks}) == (0, {Refusal.STILL_BUILDING})
-    builds.finish(started)
+    builds.wait(started)
     report = run(compile="background")
     assert (report.ops_fused, report.ops_eager) == (8, 0)
     assert not told(caplog)

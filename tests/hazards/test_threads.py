@@ -17,7 +17,7 @@ from hazards.harness import SIZE, as_eager, block, pending, sample
 from torch.utils.data import DataLoader
 
 from npufuse.frontend.mode.queue import queue as pending_calls
-from npufuse.runtime import builds
+from npufuse.runtime import builds, flush
 from npufuse.torch_private import mode_count
 
 PATIENCE = 120
@@ -177,10 +177,10 @@ def test_build_worker_never_waits_for_a_flush():
 
 @pytest.mark.once
 def test_flush_may_log_to_the_queue_that_caused_it(monkeypatch):
-    handler, prepare = QueueHandler(queue.Queue()), builds.finish
+    handler, prepare = QueueHandler(queue.Queue()), flush.prepare
     logger = logging.Logger("queued")
     logger.addHandler(handler)
-    monkeypatch.setattr(builds, "finish", lambda *args: (logger.warning("from the flush"), prepare(*args))[1])
+    monkeypatch.setattr(flush, "prepare", lambda *args: (logger.warning("from the flush"), prepare(*args))[1])
 
     def program():
         with block():

@@ -89,9 +89,9 @@ def test_flush_that_logs_while_another_thread_logs_a_pending_tensor(compiler, ha
     def failing_build(*_):
         raise builds.BuildError("no compiler")
 
-    x, results, formatting, flushing, report = torch.ones(SIZE), [], SimpleQueue(), SimpleQueue(), builds.report_failure
+    x, results, formatting, flushing, report = torch.ones(SIZE), [], SimpleQueue(), SimpleQueue(), builds.warn_once
     monkeypatch.setattr(CpuBackend, "build", failing_build)
-    monkeypatch.setattr(builds, "report_failure", lambda *cause: (flushing.put(None), report(*cause)))
+    monkeypatch.setattr(builds, "warn_once", lambda *cause: (flushing.put(None), report(*cause)))
     threads = [started(program), started(lambda: logger.warning("%s", Late()))]
     assert all(map(has_ended, threads))
     assert "tensor([3., 3.])" in handler.stream.getvalue() and "no compiler" in handler.stream.getvalue()
@@ -151,5 +151,5 @@ def test_cold_start_gets_one_line(monkeypatch, caplog):
     monkeypatch.setattr(builds, "PATIENCE_SECONDS", 0)
     monkeypatch.setattr(builds, "_progress", builds._Progress())
     for _ in range(3):
-        builds.finish([builds.Build(Slow(), None)])
+        builds.wait([builds.Build(Slow(), None)])
     assert ["is compiling" in record.getMessage() for record in caplog.records] == [True]

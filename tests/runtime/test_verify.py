@@ -28,7 +28,7 @@ def test_a_faulty_lowering_is_named_with_its_line_and_worst_element(faulty_sigmo
         scaled = x * 2
         result, line = scaled.sigmoid() + 1, inspect.currentframe().f_lineno
     message = str(error.value)
-    assert f"aten.sigmoid.default at engine/test_verify.py:{line} departs" in message
+    assert f"aten.sigmoid.default at runtime/test_verify.py:{line} departs" in message
     assert "2 of 15 elements" in message and "index [2, 4], is 8.0 where eager has 1.0" in message
     assert torch.equal(result, (x * 2).sigmoid() + 1)
 

@@ -34,7 +34,7 @@ class Cann:
 @pytest.fixture(scope="session", autouse=True)
 def cold_cache(tmp_path_factory):
     """A cached kernel would hide the stand-in's compiler, and one of its binaries must never reach a real device."""
-    host.runtime_path()  # This much may come from the usual cache.
+    host.load_runtime()  # This much may come from the usual cache.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NPUFUSE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         yield

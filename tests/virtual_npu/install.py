@@ -80,7 +80,11 @@ def build_libraries(wheel: Path, folder: Path) -> None:
 
 def write_compiler(script: Path) -> None:
     command = shlex.join(["c++", *host.KERNEL_FLAGS, "-shared", "-fPIC", "-I", str(host.INCLUDE)])
-    simulator = shlex.quote(str(host.runtime_path()))
+    library, content = script.with_name("libsimulator.so"), host.runtime_binary()
+    if not library.exists() or library.read_bytes() != content:
+        library.unlink(missing_ok=True)  # Another process may have it mapped.
+        library.write_bytes(content)
+    simulator = shlex.quote(str(library))
     script.write_text(f'#!/bin/sh\nexec {command} "$1.cpp" {simulator} -o "$1.so" 2>"$1.log"\n')
     script.chmod(0o755)
 

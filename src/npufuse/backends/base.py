@@ -23,6 +23,10 @@ class BuildError(RuntimeError):
     """A kernel cannot be had. The message names the cause, and the flush runs the recorded calls eagerly."""
 
 
+class ShortageError(BuildError):
+    """Memory or processes ran short during a build, which may well succeed later."""
+
+
 class Program(Protocol):
     """A kernel that is built and loaded."""
 
@@ -105,6 +109,9 @@ class Device(Protocol):
 
     def prepare_write(self, storage: "torch.UntypedStorage", nbytes: int) -> None:
         """Told of a new storage before its first write. It may give it other memory, so its address is read after."""
+
+    def draw_mask(self, mask: "torch.Tensor", p: float, generator: "torch.Generator | None" = None) -> bool:
+        """Does `mask.bernoulli_(p)` for a dense bool tensor with nothing pending, or returns False and does nothing."""
 
     def refuse(self, tensors: Sequence["torch.Tensor"]) -> Refusal | None:
         """Asked at every call, for what a signature cannot hold: a tensor's format, or a graph being captured."""

@@ -5,6 +5,7 @@ miss. So there are no locks for a hung or killed process to hold: builders that 
 """
 
 import hashlib
+import itertools
 import logging
 import os
 import re
@@ -17,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from npufuse.backends.base import BuildError
+from npufuse.backends.base import BuildError, ShortageError
 from npufuse.version import __version__
 
 logger = logging.getLogger("npufuse")
@@ -29,10 +30,16 @@ STALE_SECONDS = 3600  # A temporary this old was left by a process that died.
 
 _CHECKSUM = ".sha256"
 _TEMPORARY = ".tmp"
-_NOEXEC = "it is mounted noexec"
+# How the C library, the loader and the compilers say that memory, processes or file descriptors have run out.
+_SHORTAGE = re.compile(
+    "cannot allocate|out of memory|memory exhausted|bad_alloc|failed to map segment|cannot map zero-fill"
+    "|killed signal|temporarily unavailable|too many open files",
+    re.IGNORECASE,
+)
 _OUR_NAME = re.compile(r"npufuse-[0-9a-f]{32}(\.\w+)*")
 
 _room: dict[Path, int] = {}  # Bytes that this process may add to a folder before it scans the folder again.
+_copies = itertools.count(1)
 _warned: dict[Path, object] = {}
 
 
@@ -61,24 +68,31 @@ def fetch(
 ) -> tuple[T, bool]:
     """Returns the loaded binary for `source`, and whether it had to be built.
 
-    `build(path)` writes the binary, and may leave other files beside it. `load(path)` must not need the path after it
-    returns. Either reports failure by `OSError` or `BuildError`, and the caller sees `BuildError`.
+    `build(path)` writes the binary, and may leave other files beside it. `load(path)` gets a private copy that is gone
+    when it returns. Either reports failure by `OSError` or `BuildError`, and the caller sees `BuildError`.
 
     `fingerprint` holds all else that decides whether a binary is right, and `builder` identifies the compiler. Where
     the build fails, another builder's binary is served, so a filled cache needs no compiler.
     """
     stem = f"npufuse-{_digest(__version__, fingerprint, source)}"
     entry = directory() / f"{stem}.{_digest(builder)[:8]}{suffix}"
-    with suppress(OSError, BuildError):
-        return _load_entry(entry, load), False
+    if loaded := _load_entry(entry, load):
+        return loaded[0], False
     try:
         return _build_entry(entry, build, load), True
-    except BuildError:
-        with suppress(OSError):
-            for other in sorted(entry.parent.glob(f"{stem}.*{suffix}")):
-                with suppress(OSError, BuildError):
-                    return _load_entry(other, load), False
+    except ShortageError:
         raise
+    except BuildError:
+        for other in sorted(_our_files(entry.parent)):
+            if other.match(f"{stem}.*{suffix}") and (loaded := _load_entry(other, load)):
+                return loaded[0], False
+        raise
+
+
+def raise_if_shortage(cause: object) -> None:
+    """`cause` is an error or a compiler's output."""
+    if line := next(filter(_SHORTAGE.search, str(cause).splitlines()), None):
+        raise ShortageError(f"the system is short of memory or another resource ({line[:300]}); it will be tried again")
 
 
 def usage() -> Usage:
@@ -122,15 +136,21 @@ def _digest(*parts: str) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def _load_entry(entry: Path, load: Callable[[Path], T]) -> T:
-    _require_private(entry.parent.stat())
-    _require_private(entry.lstat())  # The folder may not always have been private.
-    # This must come before the load: dlopen of a truncated library kills the process with SIGBUS.
-    if _checksum(entry.read_bytes()) != _checksum_path(entry).read_bytes():
-        raise BuildError(f"{entry} is damaged")
-    with suppress(OSError):  # A read-only cache still serves hits.
-        os.utime(entry)
-    return load(entry)
+def _load_entry(entry: Path, load: Callable[[Path], T]) -> tuple[T] | None:
+    """None if the entry is missing, damaged, not private, or will not load."""
+    try:
+        _require_private(entry.parent.stat())
+        _require_private(entry.lstat())  # The folder may not always have been private.
+        content = entry.read_bytes()
+        # This must come before the load: dlopen of a truncated library kills the process with SIGBUS.
+        if _checksum(content) != _checksum_path(entry).read_bytes():
+            return None
+        with suppress(OSError):  # A read-only cache still serves hits.
+            os.utime(entry)
+        return (_load_copy(content, load),)
+    except (OSError, BuildError) as error:
+        raise_if_shortage(error)
+        return None
 
 
 def _build_entry(entry: Path, build: Callable[[Path], None], load: Callable[[Path], T]) -> T:
@@ -139,48 +159,33 @@ def _build_entry(entry: Path, build: Callable[[Path], None], load: Callable[[Pat
         with tempfile.TemporaryDirectory(_TEMPORARY, f"{entry.name}.", ignore_cleanup_errors=True) as scratch:
             binary = Path(scratch, entry.name)
             build(binary)
-            return _publish_and_load(binary, entry, load)
+            content = binary.read_bytes()
     except OSError as error:
+        raise_if_shortage(error)
         raise BuildError(
             f"cannot build a kernel in the temporary directory ({error}); set TMPDIR to a writable folder with space"
         ) from error
-
-
-def _is_noexec(folder: Path) -> bool:
     try:
-        return bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)
-    except OSError:
-        return False
-
-
-def _publish_and_load(binary: Path, entry: Path, load: Callable[[Path], T]) -> T:
-    """Prefers to load the cached copy, because the temporary directory is often mounted noexec."""
-    content = binary.read_bytes()
-    fault: Exception | None = None
+        loaded = _load_copy(content, load)
+    except OSError as error:
+        raise_if_shortage(error)
+        raise BuildError(f"the built kernel will not load ({error}); check the compiler and its libraries") from error
     try:
         _publish(content, entry)
     except OSError as error:
-        fault = error
-    else:
-        try:
-            return load(entry)
-        except (OSError, BuildError) as error:
-            if entry.exists():  # Otherwise another process evicted it, and the folder is fine.
-                fault = OSError(_NOEXEC) if _is_noexec(entry.parent) else error
-            _discard(entry)
-    try:
-        loaded = load(binary)
-    except OSError as error:
-        if _is_noexec(binary.parent):
-            raise BuildError(
-                f"the built kernel will not load from the temporary directory {binary.parent.parent} ({_NOEXEC}) or"
-                f" from the cache {entry.parent} ({getattr(fault, 'strerror', None) or fault}); set NPUFUSE_CACHE_DIR"
-                " to a private folder from which programs can run"
-            ) from error
-        raise BuildError(f"the built kernel will not load ({error}); check the compiler and its libraries") from error
-    if fault is not None:
-        _warn_once(entry.parent, fault)
+        _warn_once(entry.parent, error)
     return loaded
+
+
+def _load_copy(content: bytes, load: Callable[[Path], T]) -> T:
+    """Loads from a file in memory. A library that mapped the cache's own file would die when that is overwritten."""
+    with open(os.memfd_create("npufuse-kernel"), "wb") as file:
+        file.write(content)
+        file.flush()
+        # dlopen hands back the library that it last loaded under a name, and descriptors are reused. So each copy's
+        # path spells a serial number, in detours that lead nowhere else.
+        detours = ["../fd" if bit == "1" else "../fdinfo/../fd" for bit in f"{next(_copies):b}"]
+        return load(Path(os.path.realpath("/proc/self/fd"), *detours, str(file.fileno())))
 
 
 def _prepare(folder: Path) -> None:
@@ -272,8 +277,7 @@ def _warn_once(folder: Path, fault: Exception) -> None:
     if _warned.setdefault(folder, token) is token:  # Atomic, and unlike a lock it is safe across fork.
         logger.warning(
             "npufuse cannot use the kernel cache %s: %s. Kernels are built in a temporary directory and "
-            "not kept. Set NPUFUSE_CACHE_DIR to a folder with free space that you, and only you, can write to, "
-            "and from which programs can run.",
+            "not kept. Set NPUFUSE_CACHE_DIR to a folder with free space that you, and only you, can write to.",
             folder,
             getattr(fault, "strerror", None) or fault,
         )

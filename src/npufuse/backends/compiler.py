@@ -13,15 +13,18 @@ import signal
 import struct
 import subprocess
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from npufuse.backends import cache
 from npufuse.backends.base import BuildError
 
 logger = logging.getLogger("npufuse")
+
+T = TypeVar("T")
 
 DEFAULT_TIMEOUT_SECONDS = 60.0
 
@@ -31,6 +34,8 @@ _CPUINFO = Path("/proc/cpuinfo")
 _AVX2 = ("avx2", "fma", "f16c")
 _X86_LEVELS = {"skylake-avx512": (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq"), "haswell": _AVX2}
 _OTHER_NAMES = {"cc": ("gcc", "clang"), "c++": ("g++", "clang++")}
+
+_dlclose = ctypes.CDLL(None).dlclose
 
 _hangs: dict[tuple[str, ...], str] = {}  # Commands that timed out in this process, and the message for each.
 
@@ -50,11 +55,21 @@ class HostCompiler:
         return repr((self.flags, self._headers, platform.machine(), _machine()))
 
     def library(self, source: str, suffix: Literal[".c", ".cpp"]) -> tuple[ctypes.CDLL, bool]:
-        """Returns `source` as a loaded shared library, and whether the compiler had to run."""
+        """Returns `source` as a loaded shared library, and whether the compiler had to run.
+
+        Each call loads a copy of its own, which stays loaded unless it is given to `unload_with`.
+        """
+        return self._fetch(source, suffix, lambda path: ctypes.CDLL(str(path)))
+
+    def binary(self, source: str, suffix: Literal[".c", ".cpp"]) -> bytes:
+        """The same library, not loaded."""
+        return self._fetch(source, suffix, Path.read_bytes)[0]
+
+    def _fetch(self, source: str, suffix: str, load: Callable[[Path], T]) -> tuple[T, bool]:
         command = self.command()
         build = functools.partial(self._compile, command, source, suffix, _timeout())
         builder = _identity(command, os.environ.get("PATH"))
-        return cache.fetch(source, self.fingerprint + suffix, ".so", build, lambda at: ctypes.CDLL(str(at)), builder)
+        return cache.fetch(source, self.fingerprint + suffix, ".so", build, load, builder)
 
     def version(self, suffix: Literal[".c", ".cpp"]) -> str:
         """Raises `BuildError` unless this very compiler builds a library that loads."""
@@ -92,6 +107,7 @@ class HostCompiler:
         except FileNotFoundError as error:
             raise BuildError(f"{name} was not found; install GCC or Clang, or {mend}") from error
         except OSError as error:
+            cache.raise_if_shortage(error)
             raise BuildError(f"{name} cannot be run ({error.strerror}); {mend}") from error
         except subprocess.TimeoutExpired as error:
             _hangs[command] = f"{name} did not finish in {timeout:g} s; raise NPUFUSE_COMPILE_TIMEOUT, or {mend}"
@@ -99,10 +115,18 @@ class HostCompiler:
         elapsed = time.perf_counter() - start
         logger.debug("%s\nexited with status %d after %.2f s\n%s", shlex.join(arguments), status, elapsed, output)
         if status != 0:
+            cache.raise_if_shortage(
+                "the compiler was killed, as if out of memory" if status == -signal.SIGKILL else output
+            )
             cause = _first_error(output.replace(f"{binary.parent}/", ""))
             raise BuildError(f"{name} failed with status {status} ({cause}); {mend}")
         if not _is_whole_elf(binary):
             raise BuildError(f"{name} reported success but wrote no usable library; {mend}")
+
+
+def unload_with(owner: object, library: ctypes.CDLL) -> None:
+    """Unloads the library when `owner` is collected. Whatever can call into the library must hold `owner`."""
+    weakref.finalize(owner, _dlclose, ctypes.c_void_p(library._handle)).atexit = False
 
 
 def _timeout() -> float:
@@ -111,7 +135,7 @@ def _timeout() -> float:
         seconds = float(text or DEFAULT_TIMEOUT_SECONDS)
         if 0 < seconds < math.inf:
             return min(seconds, 1e6)  # poll() takes its milliseconds in 32 bits.
-    raise ValueError(f"NPUFUSE_COMPILE_TIMEOUT must be a positive number of seconds, not {text!r}")
+    raise BuildError(f"NPUFUSE_COMPILE_TIMEOUT must be a positive number of seconds, not {text!r}")
 
 
 def _run(arguments: list[str], timeout: float) -> tuple[int, str]:

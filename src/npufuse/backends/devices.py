@@ -49,7 +49,6 @@ class Host:
         return None
 
     def draw_mask(self, mask: torch.Tensor, p: float, generator: torch.Generator | None = None) -> bool:
-        """Does `mask.bernoulli_(p)` for a dense bool tensor with nothing pending, or returns False and does nothing."""
         return False
 
     def refuse(self, tensors: Sequence[torch.Tensor]) -> Refusal | None:

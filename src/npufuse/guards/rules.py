@@ -11,14 +11,14 @@ import torch
 from torch.overrides import has_torch_function
 
 from npufuse import torch_private as private
-from npufuse.frontend.mode import foreign, waiting
+from npufuse.frontend.mode import foreign
 from npufuse.frontend.mode.mode import this_thread
 from npufuse.frontend.mode.queue import queue
 from npufuse.guards import patches
 from npufuse.guards.patches import Function, Guard
 from npufuse.lowering.key import PLAIN
 from npufuse.refusal import Flush, Refusal
-from npufuse.runtime import builds
+from npufuse.runtime import builds, logs
 from npufuse.runtime.source_line import package_of, user_line
 from npufuse.torch_private import mode_count
 
@@ -199,7 +199,7 @@ def hands_over(original: Function) -> Function:
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         mode = this_thread.mode
-        if mode.has_dispatched and not waiting.is_flushing():  # A flush hands its builds to workers.
+        if mode.has_dispatched and not logs.this_thread.is_awaited:  # A flush hands its builds to workers.
             queue.flush_all(Flush.THREAD)
             mode.has_dispatched = False
         return original(*args, **kwargs)

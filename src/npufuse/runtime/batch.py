@@ -1,20 +1,39 @@
 """The calls of one flush, with their memory."""
 
 from collections.abc import Hashable
+from time import perf_counter
 from typing import Any
 
 from npufuse.ir.stage import Graph
 from npufuse.runtime.calls import Buffer, Call
 from npufuse.runtime.memory import Memory
+from npufuse.runtime.plan import Plan
 from npufuse.runtime.planning import build_graph
 from npufuse.runtime.wiring import Places, Wired
 
 
 class Batch:
-    __slots__ = ("calls", "context", "fresh", "key", "memory", "numbers", "slots")
+    __slots__ = (
+        "calls",
+        "context",
+        "fresh",
+        "key",
+        "memory",
+        "numbers",
+        "plan",
+        "planning_error",
+        "shrunk",
+        "slots",
+        "start",
+    )
 
     def __init__(self, calls: list[Call]) -> None:
+        """The calls share a context, and are in the order in which they were made."""
+        self.start = perf_counter()
         self.calls, self.context = calls, calls[0].context
+        self.plan: Plan | None = None  # `flush.prepare` sets this or the next.
+        self.planning_error: Exception | None = None
+        self.shrunk: list[int] = []  # The slots whose storages no longer hold what the calls use.
         self.slots: dict[Buffer, int] = {}
         self.numbers: list[Any] = []
         slots, numbers = self.slots, self.numbers
@@ -36,10 +55,7 @@ class Batch:
             if storage is not None:
                 storages[slot], bases[slot] = storage, buffer.base
                 if storage.nbytes() < buffer.nbytes:
-                    raise RuntimeError(
-                        "A storage was shrunk, unseen by npufuse, while calls on it were pending, and their results are"
-                        " lost. Call npufuse.flush() before native code resizes a storage."
-                    )
+                    self.shrunk.append(slot)
         self.memory = Memory(self.context.device, storages, bases)
         self.key = (*key, tuple(storages))
 
@@ -49,6 +65,14 @@ class Batch:
             if not buffer.calls:
                 buffer.held = None
 
+    def written(self) -> set[int]:
+        """The slots of the calls' results and in-place targets."""
+        slots = set(self.fresh)
+        for call in self.calls:
+            for index in call.signature.written:
+                slots.add(self.slots[call.buffers[index]])
+        return slots
+
     def wired(self, call: Call) -> Wired:
         return Wired(call.signature, tuple(map(self.slots.__getitem__, call.buffers)), call.offsets)
 
@@ -57,17 +81,3 @@ class Batch:
 
     def graph(self) -> tuple[Graph, list[float]]:
         return build_graph(list(map(self.wired, self.calls)), self.memory.storages, self.fresh)
-
-
-def intact(calls: list[Call]) -> list[Call]:
-    """The calls that depend on no storage that was shrunk."""
-    storages = {buffer: buffer.storage() for call in calls for buffer in call.buffers}
-    lost = {buffer for buffer, storage in storages.items() if storage is not None and storage.nbytes() < buffer.nbytes}
-    kept = []
-    for call in calls:
-        if lost.isdisjoint(call.buffers):
-            kept.append(call)
-        else:
-            stored = {view.buffer for view in call.signature.stores}
-            lost.update(b for view, b in zip(call.signature.views, call.buffers, strict=True) if view.buffer in stored)
-    return kept

@@ -14,13 +14,14 @@ import torch
 from npufuse.closeness import describe, is_close, largest, tolerance
 from npufuse.ir.view import View
 from npufuse.report import Report
+from npufuse.runtime import builds
 from npufuse.runtime.batch import Batch
-from npufuse.runtime.builds import waiting_here
 from npufuse.runtime.calls import Call, Context
+from npufuse.runtime.eager import call_op, run_each, run_eagerly
+from npufuse.runtime.failures import Failures
 from npufuse.runtime.memory import Memory
 from npufuse.runtime.plan import Plan
 from npufuse.runtime.planning import schedule_graph
-from npufuse.runtime.replay import call_op, replay, run_eagerly
 from npufuse.runtime.wiring import place
 
 logger = logging.getLogger("npufuse")
@@ -38,16 +39,32 @@ class _Difference(NamedTuple):
         return f"{self.call.signature.op} at {self.call.line or 'an unknown line'} departs from eager: {self.detail}"
 
 
-def run_verified(batch: Batch, plan: Plan) -> None:
-    stores = [(call, place(view, batch.places(call))) for call in batch.calls for view in call.signature.stores]
-    written = {view.buffer for _, view in stores}
+def run_verified(batch: Batch, plan: Plan, failures: Failures) -> None:
+    """A failure of the check itself is passed on, and loses nothing."""
     fused = batch.memory.fork()
-    stores = [(call, view) for call, view in stores if view.buffer in fused.storages]
-    eager, stepwise = fused.fork(written), fused.fork(written)
-    for _ in replay(batch, eager):
-        pass
-    plan.run(batch.memory, batch.numbers, batch.context)
+    try:
+        reference, stepwise = Failures(fused.fork(batch.written())), fused.fork(batch.written())
+        for _ in run_each(batch, reference):
+            pass
+        _raise_first(reference)
+    except Exception as error:
+        failures.add(error)
+    plan.run(batch.numbers, batch.context, failures)
+    if failures.error is None:
+        try:
+            _compare(batch, fused, reference.memory, stepwise)
+        except Exception as error:
+            failures.add(error)
 
+
+def _raise_first(failures: Failures) -> None:
+    if failures.error:
+        raise failures.error
+
+
+def _compare(batch: Batch, fused: Memory, eager: Memory, stepwise: Memory) -> None:
+    stores = [(call, place(view, batch.places(call))) for call in batch.calls for view in call.signature.stores]
+    stores = [(call, view) for call, view in stores if view.buffer in fused.storages]
     difference = next(_differences(stores, fused, eager), None)
     if difference is None:
         return
@@ -89,10 +106,13 @@ def _first_faulty_op(batch: Batch, memory: Memory) -> _Difference | None:
         nodes = [node for node in graph.nodes if node.call == position]
         part = graph._replace(nodes=nodes, live=set(memory.storages))
         alone = Plan(schedule_graph(part, constants, context.device, context.options), context)
-        with waiting_here():  # The batch has run, so the flush cannot be tried again.
-            if alone.prepare(context):
-                return None
-        alone.run(memory.fork(), batch.numbers, context)
+        builds.wait(alone.start_builds())
+        failures = Failures(memory.fork())
+        if not (refusal := alone.bind(context.report, failures)):
+            alone.run(batch.numbers, context, failures)
+        _raise_first(failures)
+        if refusal:
+            return None
         for view in stores:
             ours, theirs = (each.tensor(place(view, places)).cpu() for each in (memory, eager))
             is_right = is_close(ours, theirs)

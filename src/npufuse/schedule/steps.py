@@ -108,6 +108,10 @@ def views_of(work: Work) -> tuple[View, ...]:
     return work.views if isinstance(work, KernelCall) else (work.store, *work.loads)
 
 
+def stores_of(work: Work) -> list[View]:
+    return [work.views[out.operand] for out in work.kernel.outputs] if isinstance(work, KernelCall) else [work.store]
+
+
 def traffic(work: Work) -> int:
     views: Sequence[View] = views_of(work)
     if isinstance(work, KernelCall):

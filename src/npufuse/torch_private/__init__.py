@@ -216,15 +216,6 @@ def owner_of(storage: torch.UntypedStorage) -> int:
     return storage._cdata + 8 * _DATA
 
 
-class TwisterState(ctypes.Structure):
-    """How the state of a CPU generator begins. `left` is one more than the words that it has yet to hand out."""
-
-    _fields_ = (
-        *(("seed", ctypes.c_uint64), ("left", ctypes.c_int), ("is_seeded", ctypes.c_int)),
-        *(("next", ctypes.c_uint64), ("words", ctypes.c_uint64 * 624)),
-    )
-
-
 def resolve_lazy_signs() -> None:
     """Lets the ops that a kernel calls honour conjugate and negative bits. It lasts until the handler returns."""
     _C._dispatch_tls_set_dispatch_key_excluded(_KEY.Conjugate, False)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from npufuse.backends.compiler import HostCompiler
+from npufuse.backends.compiler import HostCompiler, unload_with
 from npufuse.backends.cpu.program import CpuProgram
 from npufuse.backends.cpu.render import render, symbol
 from npufuse.backends.cpu.runtime import SOURCE, Runtime
@@ -74,7 +74,10 @@ class CpuBackend:
         return render(kernel)
 
     def build(self, kernel: Kernel) -> CpuProgram:
-        if self.runtime is None:  # Builds that race each load an equal library, and none waits for a lock.
-            self.runtime = Runtime(HostCompiler("CC", "cc", _RUNTIME_FLAGS, INCLUDE).library(SOURCE, ".c")[0])
+        if self.runtime is None:  # Of builds that race, none waits for a lock and the first library is kept.
+            runtime = Runtime(HostCompiler("CC", "cc", _RUNTIME_FLAGS, INCLUDE).library(SOURCE, ".c")[0])
+            self.runtime = self.runtime or runtime
         library, compiled = self._compiler.library(render(kernel), ".c")
-        return CpuProgram(kernel, library[symbol(kernel)], self.runtime, compiled)
+        program = CpuProgram(kernel, library[symbol(kernel)], self.runtime, compiled)
+        unload_with(program, library)
+        return program

@@ -2,23 +2,19 @@
 
 import ctypes
 import math
-import threading
 from functools import cached_property
 
 import torch
 
-from npufuse import forks
-from npufuse.torch_private import TwisterState, address_of, plain_kernels, storage_of
-
-_WORDS = 624
-_saving = forks.unlocked_in_child(threading.Lock())
+from npufuse.torch_private import plain_kernels, pointer_of
+from npufuse.torch_private.generators import mutex_and_twister
 
 
 class Draws:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._bernoulli = library.npufuse_bernoulli
-        self._bernoulli.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_uint64, ctypes.c_void_p, ctypes.c_int64)
-        self._bernoulli.restype = ctypes.c_int64
+        self._bernoulli.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_void_p, ctypes.c_int64)
+        self._bernoulli.restype = None
 
     def fill(self, mask: torch.Tensor, p: float, generator: torch.Generator | None) -> bool:
         """Does `mask.bernoulli_(p)` for a dense bool tensor, or returns False with the generator as it was."""
@@ -43,21 +39,7 @@ class Draws:
         return True
 
     def _draw(self, mask: torch.Tensor, p: float, generator: torch.Generator) -> bool:
-        saved = generator.get_state()
-        before = _bytes_of(saved)
-        state = TwisterState.from_address(address_of(storage_of(saved)))
-        position = _WORDS + 1 - state.left
-        if len(before) < ctypes.sizeof(TwisterState) or position not in (state.next, _WORDS):
-            return False
-        address = address_of(storage_of(mask)) + mask.storage_offset()
-        state.next = self._bernoulli(state.words, position, math.ceil(p * 2**53), address, mask.numel())
-        state.left = _WORDS + 1 - state.next
-        with _saving:
-            is_unchanged = _bytes_of(generator.get_state()) == before  # Another thread may have drawn the same numbers.
-            if is_unchanged:
-                generator.set_state(saved)
-        return is_unchanged
-
-
-def _bytes_of(state: torch.Tensor) -> bytes:
-    return ctypes.string_at(address_of(storage_of(state)), state.numel())
+        addresses = mutex_and_twister(generator)
+        if addresses and mask.numel():
+            self._bernoulli(*addresses, math.ceil(p * 2**53), pointer_of(mask), mask.numel())
+        return addresses is not None

@@ -15,8 +15,7 @@ from npufuse.frontend.fx.program import Program
 from npufuse.frontend.fx.routes import RESHAPES, Kind, Route, Task, route_of
 from npufuse.frontend.fx.slots import Slots
 from npufuse.frontend.fx.steps import KERNELS, Operand, PlanRun, Result, Step, found, mapped
-from npufuse.frontend.mode.queue import MAX_NODES, queue
-from npufuse.frontend.mode.waiting import flush_patiently
+from npufuse.frontend.mode.queue import MAX_NODES, Late, queue
 from npufuse.ir.stage import Vendor
 from npufuse.ir.view import View
 from npufuse.lowering.infer import require
@@ -25,10 +24,10 @@ from npufuse.lowering.options import Options
 from npufuse.lowering.signature import Operator, Signature, signature_of
 from npufuse.refusal import Refusal, Refused
 from npufuse.report import Cost, Report
+from npufuse.runtime import flush
 from npufuse.runtime.batch import Batch
 from npufuse.runtime.calls import Call, Context
-from npufuse.runtime.flush import run_batch
-from npufuse.torch_private import below_autograd, dispatch_unseen, shares_storage, tracking_views_and_versions
+from npufuse.torch_private import below_autograd, shares_storage, tracking_views_and_versions
 
 aten = torch.ops.aten
 
@@ -298,12 +297,18 @@ class Recording:
     def _run_batch(self, batch: Batch) -> None:
         context, live, ran = batch.context, set(batch.memory.storages), []
 
-        def run() -> None:
-            with dispatch_unseen(), context.device.using(context.stream):
-                ran.append(run_batch(batch))
+        def run(may_wait: bool) -> Late:
+            batch.start = perf_counter()
+            if (late := flush.prepare(batch)) and may_wait:
+                return late, context.report
+            outcome = flush.run(batch, None)
+            if outcome.error:
+                raise outcome.error
+            ran.append(outcome.plan)
+            return None
 
         with queue.lock:  # It also guards the cache of plans.
-            flush_patiently(queue.lock, run, run)
+            queue.attempt(run, run)
         if (plan := ran[-1]) is None:
             self._is_repeatable = False
             return

@@ -1,7 +1,8 @@
 """The pending calls of the whole process, and which storages they read and write."""
 
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from typing import Any
@@ -11,17 +12,19 @@ import torch
 
 from npufuse import forks
 from npufuse.frontend.mode import aliases, foreign, parts
-from npufuse.frontend.mode.waiting import flush_patiently, is_left_to_another
+from npufuse.frontend.mode.interrupts import HeldInterrupt, let_through
 from npufuse.lowering.key import PLAIN
 from npufuse.lowering.signature import Use
 from npufuse.refusal import Flush, Refusal, Refused
-from npufuse.runtime import builds
+from npufuse.runtime import builds, flush, logs
+from npufuse.runtime.batch import Batch
 from npufuse.runtime.calls import Buffer, Call, Context, linked_calls
-from npufuse.runtime.flush import run_calls
 from npufuse.torch_private import has_memory, is_used_by_tensors, storage_of
 
 MAX_NODES = 16384  # Room for a foreach optimizer step over a thousand parameters.
 MAX_ORPHANED_BYTES = 32 << 20  # Of inputs that eager would have freed by now.
+
+Late = tuple[list[builds.Build], Any] | None  # The builds that a flush needs, and the report that pays for the wait.
 
 
 class _OtherContext(Exception):
@@ -39,6 +42,7 @@ class Queue:
         self._nodes = 0  # Of all pending calls.
         # Set while calls are added or run: a finalizer or a signal handler can reach a guard in the middle of that.
         self._is_busy = False
+        self._waiting: list[Any] = []  # The reports of the blocks whose kernels some thread waits for.
 
     def record(self, call: Call, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Queues the call and returns its unfilled results, or raises `Refused`."""
@@ -196,39 +200,66 @@ class Queue:
         with self.lock:
             if self._is_busy:
                 return
-            flush_patiently(
-                self.lock, partial(self._flush, buffers, reason, op), partial(self._flush, None, reason, op)
-            )
+            self.attempt(partial(self._flush, buffers, reason, op), partial(self._flush, None, reason, op))
 
     def flush_all(self, reason: Flush, op: str | None = None) -> None:
         if self.buffers and not builds.on_worker():
             self.flush(None, reason, op)
 
-    def _flush(self, buffers: Iterable[Buffer] | None, reason: Flush, op: str | None) -> None:
+    def attempt(self, run: Callable[[bool], Late], run_all: Callable[[bool], Late]) -> None:
+        """Calls `run` until it returns no builds. The caller holds the lock, which others may take in between.
+
+        If a signal's handler ends a wait by raising, `run_all` is told not to wait, and runs what it must eagerly.
+        """
+        try:
+            while late := _undisturbed(run, True):
+                self._waiting.append(waiter := (threading.get_ident(), late[1]))
+                try:
+                    with self._released(), let_through():
+                        builds.wait(*late)
+                except BaseException:
+                    _undisturbed(run_all, False)
+                    raise
+                finally:
+                    self._waiting = [each for each in self._waiting if each is not waiter]
+        finally:
+            if logs.held:
+                with self._released():
+                    logs.release()
+
+    @contextmanager
+    def _released(self) -> Iterator[None]:
+        lock: Any = self.lock
+        with HeldInterrupt():
+            state = lock._release_save()
+            try:
+                yield
+            finally:
+                lock._acquire_restore(state)
+
+    def _flush(self, buffers: Iterable[Buffer] | None, reason: Flush, op: str | None, may_wait: bool) -> Late:
         try:
             self._is_busy = True
             calls = list(self.calls) if buffers is None else linked_calls(buffers)
             contexts = dict.fromkeys([call.context for call in calls])
-            batches = [
-                calls if len(contexts) == 1 else [call for call in calls if call.context is context]
-                for context in contexts
-                if buffers is not None or not is_left_to_another(context)
-            ]
-            if batches:
-                self._run_each(batches, reason, op)
+            if buffers is None and reason is Flush.BLOCK:  # Another thread is ending those blocks.
+                others = [report for thread, report in self._waiting if thread != threading.get_ident()]
+                contexts = {each: None for each in contexts if all(each.report is not report for report in others)}
+            batches = [Batch([call for call in calls if call.context is context]) for context in contexts]
+            for batch in batches:
+                if (late := flush.prepare(batch)) and may_wait:
+                    return late, batch.context.report
+            error = None
+            for batch in batches:
+                self._take(batch.calls)
+                outcome = flush.run(batch, reason, op)
+                self._forget(batch.calls, outcome.saved_seconds)
+                error = error or outcome.error
+            if error:
+                raise error
+            return None
         finally:
             self._is_busy = False
-
-    def _run_each(self, batches: list[list[Call]], reason: Flush, op: str | None) -> None:
-        """One context's failure does not leave another's results unfilled."""
-        calls, saved_seconds = batches.pop(), 0.0
-        try:
-            saved_seconds = run_calls(calls, reason, op, self._take)
-        finally:
-            if calls[0] not in self.calls:  # They stay pending while their kernels are built.
-                self._forget(calls, saved_seconds)
-            if batches:
-                self._run_each(batches, reason, op)
 
     def _take(self, calls: list[Call]) -> None:
         if len(calls) == len(self.calls):
@@ -251,6 +282,15 @@ class Queue:
             self._bytes_until_census = MAX_ORPHANED_BYTES
         if not calls[0].context.options.fuses_all:
             parts.credit(calls, saved_seconds)
+
+
+def _undisturbed(run: Callable[[bool], Late], may_wait: bool) -> Late:
+    with HeldInterrupt():
+        logs.this_thread.is_awaited = True
+        try:
+            return run(may_wait)
+        finally:
+            logs.this_thread.is_awaited = False
 
 
 queue = Queue()

@@ -1,13 +1,12 @@
 """Building, launching and counting."""
 
-import ctypes
 import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from npufuse.backends.ascend.simulator.host import Counts, SimulationError, build, runtime_path
+from npufuse.backends.ascend.simulator.host import Counts, SimulationError, build
 from npufuse.backends.base import BuildError
 
 # Named after a function of the C library, which must not run in its place.
@@ -72,11 +71,6 @@ def test_one_core_may_update_in_place(kernel):
 def test_a_second_build_comes_from_the_disk(kernel):
     again = build(SOURCE, "sync")
     assert not again.compiled
-    assert again.path == kernel.path
-
-
-def test_the_runtime_library_can_be_loaded_by_its_path():
-    assert ctypes.CDLL(str(runtime_path()))._ZN3sim10blockIndexEv
 
 
 def test_threads_keep_their_results_and_errors_apart(kernel):

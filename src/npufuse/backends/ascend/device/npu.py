@@ -66,6 +66,9 @@ class Npu:
     def prepare_write(self, storage: torch.UntypedStorage, nbytes: int) -> None:
         return None
 
+    def draw_mask(self, mask: torch.Tensor, p: float, generator: torch.Generator | None = None) -> bool:
+        return False
+
     def refuse(self, tensors: Sequence[torch.Tensor]) -> Refusal | None:
         if len(self._known_streams) > 1 and in_backward() and self.is_capturing() and self._graph_has_branches():
             return Refusal.GRAPH_CAPTURE

@@ -22,6 +22,7 @@ _COMMON_FLAGS = ("-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-pi
 KERNEL_FLAGS = (*_COMMON_FLAGS, "-O0", "-fno-exceptions", "-funwind-tables", "-nostdlib")
 RUNTIME_FLAGS = (*_COMMON_FLAGS, "-O2", "-ftree-vectorize", "-fno-math-errno", "-fno-trapping-math")
 
+_RUNTIME_SOURCE = '#include "runtime/runtime.cpp"\n'
 _MAX_BLOCKS = 65535
 _MESSAGE_BYTES = 512
 
@@ -57,7 +58,6 @@ class Simulated:
 
     def __init__(self, library: ctypes.CDLL, compiled: bool) -> None:
         self.compiled = compiled
-        self.path = Path(library._name)
         self._entry = library.npufuse_sim_launch
         sized = (ctypes.c_void_p, ctypes.c_size_t)
         self._entry.argtypes = (ctypes.c_uint32, *sized, *sized, *sized, ctypes.c_void_p, ctypes.c_void_p, *sized)
@@ -97,18 +97,21 @@ def build(source: str, name: str) -> Simulated:
     """Compiles the kernel `name` in `source` or finds it on disk, or raises `BuildError`."""
     if not name.isidentifier():
         raise ValueError(f"a kernel's name must be an identifier, not {name!r}")
-    runtime_path()
+    load_runtime()
     return Simulated(*_kernel_compiler.library(f"{source}\nNPUFUSE_SIM_ENTRY({name})\n", ".cpp"))
 
 
-def runtime_path() -> Path:
+def runtime_binary() -> bytes:
+    return _runtime_compiler.binary(_RUNTIME_SOURCE, ".cpp")
+
+
+def load_runtime() -> None:
     """Builds the runtime library if need be, and loads it where kernels find its symbols."""
     global _runtime
     with _runtime_lock:
         if _runtime is None:
-            library, _ = _runtime_compiler.library('#include "runtime/runtime.cpp"\n', ".cpp")
+            library, _ = _runtime_compiler.library(_RUNTIME_SOURCE, ".cpp")
             _runtime = ctypes.CDLL(library._name, os.RTLD_GLOBAL | os.RTLD_NOLOAD)
-        return Path(_runtime._name)
 
 
 def _pack(ranges: Sequence[tuple[int, int]]) -> bytes:

@@ -1,4 +1,5 @@
 // Draws from PyTorch's CPU generator, a Mersenne Twister (MT19937), a vector of words at a time.
+#include <pthread.h>
 #include <stdint.h>
 
 #define WORDS 624
@@ -25,9 +26,17 @@ typedef uint8_t flags_t __attribute__((vector_size(LANES / 2), aligned(1), may_a
 
 #define BLOCKS 6  // Of WORDS each, made at a time. They stay in the first-level cache.
 
+// PyTorch's `mt19937_data_pod`. `left` is one more than the words that it has yet to hand out.
+typedef struct {
+    uint64_t seed;
+    int left;
+    uint8_t is_seeded;
+    uint32_t next, words[WORDS];
+} twister_t;
+
 // Writes whether each of `count` draws is below `threshold`, and returns the next word's position in the new `state`.
-// `state` is as PyTorch saves it, with 8 bytes for each word, and `position` counts the words of it that are used up.
-int64_t npufuse_bernoulli(uint64_t *state, int64_t position, uint64_t threshold, uint8_t *mask, int64_t count) {
+// `position` counts the words of `state` that are used up.
+static int64_t bernoulli(uint32_t *state, int64_t position, uint64_t threshold, uint8_t *mask, int64_t count) {
     uint32_t stream[(BLOCKS + 1) * WORDS] __attribute__((aligned(64)));
     for (int i = 0; i < WORDS; i++) stream[i] = state[i];
     for (int64_t end = WORDS;;) {
@@ -54,4 +63,13 @@ int64_t npufuse_bernoulli(uint64_t *state, int64_t position, uint64_t threshold,
     }
     for (int i = 0; i < WORDS; i++) state[i] = stream[i];
     return position;
+}
+
+// `mutex` is the generator's own, which each of PyTorch's draws holds too.
+void npufuse_bernoulli(pthread_mutex_t *mutex, twister_t *twister, uint64_t threshold, uint8_t *mask, int64_t count) {
+    pthread_mutex_lock(mutex);
+    // A fresh seed leaves `next` at 0 with no word left, and PyTorch too then renews the state first.
+    twister->next = bernoulli(twister->words, twister->left > 1 ? twister->next : WORDS, threshold, mask, count);
+    twister->left = WORDS + 1 - twister->next;
+    pthread_mutex_unlock(mutex);
 }

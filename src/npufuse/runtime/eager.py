@@ -10,38 +10,35 @@ from npufuse.ir.expr import Array
 from npufuse.ir.stage import Stage
 from npufuse.runtime.batch import Batch
 from npufuse.runtime.calls import Call
+from npufuse.runtime.failures import Failures
 from npufuse.runtime.gemm import multiply
-from npufuse.runtime.losses import Losses
 from npufuse.runtime.memory import Memory
 from npufuse.runtime.unfused import real_argument
 from npufuse.runtime.wiring import Places, place
 
 
-def replay(batch: Batch, memory: Memory) -> Iterator[Call]:
-    """Yields each call when it has run. A result that nobody holds gets memory until its last reader has run.
-
-    If a call fails, all that do not depend on it still run, and then its error is raised.
-    """
-    kept, losses = set(memory.storages), Losses(memory, batch.fresh)
+def run_each(batch: Batch, failures: Failures) -> Iterator[Call]:
+    """Yields each call when it has run. A result that nobody holds gets memory until its last reader has run."""
+    memory = failures.memory
+    kept = set(memory.storages)
     last_users = {batch.slots[buffer]: call for call in batch.calls for buffer in call.buffers}
     for call in batch.calls:
-        places, error = batch.places(call), None
-        for slot, _ in places.values():
-            if slot not in memory.storages:
-                losses.provide(slot)
-        is_lost = losses.failure and any(losses.include(place(view, places)) for view in call.signature.views)
-        if not is_lost:
-            try:
+        places = batch.places(call)
+        slots = {slot for slot, _ in places.values()}
+        stored = [places[view.buffer][0] for view in call.signature.stores]
+        try:
+            if failures.prevent(slots):
+                failures.lost.update(stored)
+            else:
+                for slot in slots.difference(memory.storages):
+                    memory.provide(slot, batch.fresh[slot])
                 run_eagerly(call, places, memory)
-            except Exception as raised:
-                error = raised
-        if is_lost or error:
-            losses.add([place(view, places) for view in call.signature.stores], error)
+        except Exception as error:
+            failures.add(error, stored)
         yield call
-        for slot, _ in places.values():
-            if slot not in kept and last_users[slot] is call:
+        for slot in slots - kept:
+            if last_users[slot] is call:
                 memory.storages.pop(slot, None)
-    losses.raise_failure()
 
 
 def run_eagerly(call: Call, places: Places, memory: Memory) -> None:
