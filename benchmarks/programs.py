@@ -1,4 +1,4 @@
-"""Ordinary programs on which fusing whatever can be fused would cost time, memory or many kernels.
+"""Numerical programs in plain PyTorch. On most, fusing whatever can be fused would cost time, memory or many kernels.
 
 Each takes `wrap`, as the blocks do, and returns a step.
 """
@@ -9,6 +9,51 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from timing import Step, Wrap
+
+
+def heat_stencil(wrap: Wrap) -> Step:
+    """Explicit time steps on a plate whose edges are held."""
+
+    def diffuse(plate: torch.Tensor) -> torch.Tensor:
+        plate = plate.clone()
+        for _ in range(20):
+            neighbours = plate[:-2, 1:-1] + plate[2:, 1:-1] + plate[1:-1, :-2] + plate[1:-1, 2:]
+            plate[1:-1, 1:-1] += 0.2 * (neighbours - 4 * plate[1:-1, 1:-1])
+        return plate
+
+    return partial(wrap(diffuse), torch.rand(1536, 1536))
+
+
+def sinkhorn_iterations(wrap: Wrap) -> Step:
+    """Optimal transport between two clouds of points, in the log domain."""
+
+    def potentials(cost: torch.Tensor, blur: float = 0.05) -> tuple[torch.Tensor, torch.Tensor]:
+        rows, columns = cost.new_zeros(len(cost), 1), cost.new_zeros(1, len(cost))
+        for _ in range(8):
+            rows = -blur * ((columns - cost) / blur).logsumexp(1, keepdim=True)
+            columns = -blur * ((rows - cost) / blur).logsumexp(0, keepdim=True)
+        return rows, columns
+
+    return partial(wrap(potentials), torch.cdist(*torch.rand(2, 1536, 2)).square())
+
+
+def second_derivatives(wrap: Wrap) -> Step:
+    """A physics-informed network: its loss holds the Laplacian of its output."""
+    layers = [torch.nn.Linear(inputs, 64) for inputs in (2, 64, 64, 64)]
+    network = torch.nn.Sequential(
+        *(each for layer in layers for each in (layer, torch.nn.Tanh())), torch.nn.Linear(64, 1)
+    )
+    points, weights = torch.rand(10_000, 2, requires_grad=True), [layer.weight for layer in layers]
+
+    def slope(values: torch.Tensor) -> torch.Tensor:
+        return torch.autograd.grad(values.sum(), points, create_graph=True)[0]
+
+    def step() -> tuple[torch.Tensor, ...]:
+        first = slope(network(points))
+        laplacian = slope(first[:, 0])[:, 0] + slope(first[:, 1])[:, 1]
+        return torch.autograd.grad((laplacian + 1).square().mean(), weights)
+
+    return step
 
 
 def nearest_centroids_in_chunks(wrap: Wrap) -> Step:
@@ -104,6 +149,9 @@ def pooling_a_waveform(wrap: Wrap) -> Step:
 
 
 PROGRAMS = (
+    heat_stencil,
+    sinkhorn_iterations,
+    second_derivatives,
     nearest_centroids_in_chunks,
     accumulated_gradients,
     gated_recurrence_with_backward,

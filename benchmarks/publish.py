@@ -1,22 +1,29 @@
 """Writes measured rows as Markdown, and into the manual, under the comment that names their table."""
 
+import os
+import platform
 import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+from chart import draw
 
 ROOT = Path(__file__).parents[1]
 Rows = dict[str, dict[str, Any]]
 
-# The README's lines: a table, one of its columns, and what to call that.
+_SPEED, _WHOLE_JOBS = "Block, x eager", ("models", "tuning", "held-out")
+# The README's lines: some tables, a column of theirs, and what to call that.
 _HEADLINES = [
-    ("models", "Block, x eager", "Whole jobs in a block, over eager"),
-    ("programs", "Block, x eager", "Programs that are hard to fuse, over eager"),
-    ("blocks", "Block, x eager", "Memory-bound blocks, over eager"),
-    ("blocks", "Block, x Inductor", "The same blocks, over plain `torch.compile`"),
-    ("hard-blocks", "Block, x Inductor", "Blocks that are hard for our kernels, over plain `torch.compile`"),
-    ("compiled", "npufuse backend, x eager", 'Models under `backend="npufuse"`, over eager'),
+    (_WHOLE_JOBS, _SPEED, "Speed of whole jobs, over eager"),
+    (("held-out",), _SPEED, "Those of them that npufuse was not tuned on"),
+    (("programs",), _SPEED, "Speed of numerical programs, over eager"),
+    (("memory",), "Block, peak", "Peak memory of training, over eager's (lower is better)"),
+    (("blocks", "hard-blocks"), _SPEED, "Speed of memory-bound blocks, over eager"),
+    (("blocks", "hard-blocks"), "Block, x Inductor", "The same blocks, over plain `torch.compile`"),
+    (("compiled",), "npufuse backend, x eager", 'Speed of models under `backend="npufuse"`, over eager'),
 ]
 
 
@@ -36,18 +43,39 @@ def _lines(heading: str, rows: Rows) -> Iterator[str]:
 
 
 def publish(name: str, table: str) -> None:
-    """The README's summary is read back from the page, so the two cannot disagree."""
-    page = _replace(ROOT / "docs/performance.md", name, table)
-    summary: Rows = {}
-    for source, column, label in _HEADLINES:
-        lines = re.findall(rf"<!-- {source} -->\n((?:\|.*\n)*)", page)[0].splitlines()
+    """The README's summary and chart are read back from the page, so they cannot disagree with it."""
+    path = ROOT / "docs/performance.md"
+    _replace(path, "machine", _machine())
+    page, summary = _replace(path, name, table), {}
+    for sources, column, label in _HEADLINES:
+        if ratios := list(_column(page, sources, column).values()):
+            figures = {"Geometric mean": statistics.geometric_mean(ratios), "Least": min(ratios), "Most": max(ratios)}
+            summary[label] = {"Cases": str(len(ratios))} | {key: f"{each:.2f}x" for key, each in figures.items()}
+    _replace(ROOT / "README.md", "summary", markdown("On the CPU", summary))
+    if name in _WHOLE_JOBS:
+        draw(_column(page, _WHOLE_JOBS, _SPEED), ROOT / "docs/speed.svg")
+
+
+def _column(page: str, tables: Iterable[str], column: str) -> dict[str, float]:
+    """By the row's name."""
+    found = {}
+    for table in tables:
+        lines = re.findall(rf"<!-- {table} -->\n((?:\|.*\n)*)", page)[0].splitlines()
         cells = [line.strip("| ").split(" | ") for line in lines if "Geometric mean" not in line]
         if cells and column in cells[0]:
-            ratios = [float(row[cells[0].index(column)]) for row in cells[2:]]
-            figures = {"Geometric mean": statistics.geometric_mean(ratios), "Worst": min(ratios), "Best": max(ratios)}
-            summary[label] = {"Cases": str(len(ratios))} | {key: f"{each:.2f}x" for key, each in figures.items()}
-    if summary:
-        _replace(ROOT / "README.md", "summary", markdown("Speed", summary))
+            found |= {row[0]: float(row[cells[0].index(column)]) for row in cells[2:]}
+    return found
+
+
+def _machine() -> str:
+    described = Path("/proc/cpuinfo").read_text()
+    model = re.search(r"model name\s*: (.*)", described)
+    row = {
+        "Cores": str(len(os.sched_getaffinity(0))),
+        "Vectors": next((name for name in ("avx512f", "avx2", "sse2", "asimd") if name in described.split()), ""),
+        "torch": version("torch"),
+    }
+    return markdown("CPU", {model[1] if model else platform.machine(): row})
 
 
 def _replace(path: Path, name: str, table: str) -> str:

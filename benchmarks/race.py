@@ -5,50 +5,76 @@ from functools import partial
 from typing import Any
 
 import torch
-from timing import Laps, Row, Step, Wrap, check, seconds, seeded
+from timing import Laps, Row, Step, Wrap, check, seconds, seeded, unchanged
 
 import npufuse
 from npufuse.peak_memory import peak_bytes
 
 BACKEND, INDUCTOR = "npufuse backend", "Inductor"
-SPEED = "Block, x eager"  # The column that the chart draws.
+Program = Callable[[Wrap], Step]
 
 _COMPILERS = {BACKEND: "npufuse", INDUCTOR: "inductor"}
 
 
-def _steps(program: Callable[[Wrap], Step], peers: Collection[str]) -> dict[str, Any]:
-    steps = {name: seeded(program, lambda function: function) for name in ("eager", "block")}
-    steps["block"] = npufuse.fusion(steps["block"])
+def _steps(program: Program, peers: Collection[str]) -> dict[str, Any]:
+    torch.compiler.reset()
+    steps = {"eager": seeded(program, unchanged), "Block": npufuse.fusion(seeded(program, unchanged))}
     return steps | {name: seeded(program, partial(torch.compile, backend=_COMPILERS[name])) for name in peers}
 
 
-def _first_call(step: Step) -> tuple[Any, float, int]:
-    """Its result, its seconds, and how far memory rose."""
-    results, taken = [], []
-    torch.manual_seed(1)
-    peak = peak_bytes(lambda: taken.append(seconds(lambda: results.append(step()))))
-    return results[0], taken[0], peak or 0
+def _first_calls(steps: dict[str, Step], tolerance: float) -> dict[str, tuple[float, int]]:
+    """The seconds of each, and how far memory rose."""
+    outputs, taken, figures = [], [], {}
+
+    def call(step: Step) -> None:
+        taken.append(seconds(lambda: outputs.append(step())))
+
+    for name, step in steps.items():
+        torch.manual_seed(1)
+        peak = peak_bytes(partial(call, step))
+        figures[name] = taken[-1], peak or 0
+        if name != INDUCTOR:  # It has a random stream of its own.
+            check(outputs[-1], outputs[0], tolerance)
+    return figures
 
 
-def race(program: Callable[[Wrap], Step], peers: Collection[str], rounds: int, is_whole: bool) -> Row:
-    """A whole program's row also has its first call, for which the caches should be empty."""
-    seeded(program, lambda function: function)()  # Pays for what torch and its libraries set up on first use.
+def _speeds(steps: dict[str, Step], laps: Laps) -> Row:
+    row: Row = {"Eager, ms": f"{laps.median('eager') * 1e3:,.1f}"}
+    return row | {f"{name}, x eager": laps.speedup(name, "eager") for name in list(steps)[1:]}
+
+
+def whole(program: Program, rounds: int | None, peers: Collection[str] = ()) -> Row:
+    """The row also has the first call, for which npufuse's cache should be empty."""
+    seeded(program, unchanged)()  # Pays for what torch and its libraries set up on first use.
     steps = _steps(program, peers)
-    first = {name: _first_call(step) for name, step in steps.items()}
-    for name in steps.keys() - {"eager", INDUCTOR}:  # Inductor has a random stream of its own.
-        check(first[name][0], first["eager"][0], tolerance=1e-3 if is_whole else 1e-5)
-    if is_whole:  # A second loss shows whether the first update was right.
-        check(seeded(steps["block"]), seeded(steps["eager"]), tolerance=1e-3)
-        for name in peers:
-            steps[name]()
-    laps = Laps(steps, rounds, warm_ups=2)
+    first = _first_calls(steps, tolerance=1e-3)
+    check(seeded(steps["Block"]), seeded(steps["eager"]), tolerance=1e-3)  # It shows whether an update was right.
+    for name in peers:
+        steps[name]()
+    return _speeds(steps, Laps(steps, rounds, warm_ups=2)) | {
+        "Wait, s": f"{max(first['Block'][0] - first['eager'][0], 0):.1f}",
+        "Kernels": str(steps["Block"].report.compiles),
+        "Peak MiB (eager's)": f"{first['Block'][1] >> 20:,} ({first['eager'][1] >> 20:,})",
+    }
 
-    row: Row = {"Eager, ms": f"{laps.median('eager') * 1e3:,.1f}", SPEED: laps.speedup("block", "eager")}
-    if is_whole:
-        row |= {f"{name}, x eager": laps.speedup(name, "eager") for name in peers}
-        row["Wait, s"] = " / ".join(f"{max(first[name][1] - first['eager'][1], 0):.1f}" for name in ("block", *peers))
-        row["Kernels"] = str(steps["block"].report.compiles)
-        row["Peak MiB (eager's)"] = f"{first['block'][2] >> 20:,} ({first['eager'][2] >> 20:,})"
-    else:
-        row |= {f"Block, x {name}": laps.speedup("block", name) for name in peers}
-    return row
+
+def block(program: Program, rounds: int | None, peers: Collection[str] = ()) -> Row:
+    steps = _steps(program, peers)
+    _first_calls(steps, tolerance=1e-5)
+    laps = Laps(steps, rounds or 15, warm_ups=3)
+    return _speeds(steps, laps) | {f"Block, x {name}": laps.speedup("Block", name) for name in peers}
+
+
+def waits(program: Program, rounds: int | None, peers: Collection[str] = ()) -> Row:
+    """How much longer than eager's each first call takes. Every cache should be empty."""
+    seeded(program, unchanged)()
+    first = _first_calls(_steps(program, peers), tolerance=1e-3)
+    eager = first.pop("eager")[0]
+    return {f"{name}, s": f"{max(taken - eager, 0):.1f}" for name, (taken, _) in first.items()}
+
+
+def warm_inductor(program: Program) -> None:
+    torch.compiler.reset()
+    step = seeded(program, torch.compile)
+    for _ in range(2):  # An optimizer's second step is another graph.
+        step()

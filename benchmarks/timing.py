@@ -14,16 +14,21 @@ Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]  # Such as `torch.comp
 Row = dict[str, float | str]  # By column. A float is a ratio.
 Figure = tuple[str, Row]
 
+# Unless a number of rounds is asked for, contenders take turns for this long, but within these numbers of rounds.
+SECONDS, FEWEST_ROUNDS, MOST_ROUNDS = 5.0, 5, 25
+
 
 def figure(name: str, value: str, times: str = "") -> Figure:
     return name, {"Figure": value, "Median times": times}
 
 
 class Laps:
-    def __init__(self, steps: Mapping[str, Step], rounds: int, warm_ups: int = 2) -> None:
+    def __init__(self, steps: Mapping[str, Step], rounds: int | None, warm_ups: int = 2) -> None:
         names = list(steps)
         self.seconds: dict[str, list[float]] = {name: [] for name in names}
-        for lap in range(-warm_ups, rounds):
+        for lap in range(-warm_ups, rounds or MOST_ROUNDS):
+            if not rounds and lap >= FEWEST_ROUNDS and sum(map(sum, self.seconds.values())) > SECONDS:
+                break
             for name in names[lap % len(names) :] + names[: lap % len(names)]:
                 taken = seconds(steps[name])
                 if lap >= 0:
@@ -72,3 +77,7 @@ def within(context: Callable[[], Any], step: Step) -> Step:
 def seeded(make: Callable[..., Any], *args: Any) -> Any:
     torch.manual_seed(0)
     return make(*args)
+
+
+def unchanged(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
