@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from npufuse import torch_private as private
 from npufuse.guards.table import TABLE
-from npufuse.torch_private import Origin, generators
+from npufuse.torch_private import Origin, generators, tracing
 
 aten = torch.ops.aten
 
@@ -262,29 +263,23 @@ def test_layout_check():
 
 
 def test_tracing_to_aten():
-    graphs = []
-
-    def compiler(graph, _):
-        graphs.append([str(node.target) for node in graph.graph.nodes if node.op == "call_function"])
-        return lambda inputs: graph(*inputs)
-
-    def partitioner(joint, *args, **kwargs):
-        private.forbid_recomputation(joint.graph.find_nodes(op="call_function", target=aten.sin.default)[0])
-        return private.partition(joint, *args, **kwargs)
+    seen, kernels = [], dict(aten.dropout.default.py_kernels)
 
     def backend(module, inputs):
-        with private.traced_whole([aten.hardshrink.default]):
-            return private.trace_to_aten(module, inputs, compiler, partitioner)
+        with tracing.faked(inputs, [], {aten.dropout.default: {}}) as fakes:
+            size, x = fakes
+            assert tracing.is_fake(x) and tracing.typical(size * 2) == 6 and not tracing.is_fake(inputs[1])
+            graph = tracing.trace_aten(lambda *args: tracing.FakeInterpreter(module).run(*args), fakes).graph
+        seen.extend(str(node.target) for node in graph.nodes)
+        return module
 
-    def function(x, count):
-        count.add_(1)
-        torch.rand(1)
-        return torch.hardshrink(x.sin().square() * torch.randint_like(x, 9) * torch.randint_like(x, 9))
-
-    torch.compile(function, backend=backend)(torch.ones(3, requires_grad=True), torch.ones(3)).sum().backward()
+    torch.compile(lambda x: torch.dropout(x[1:].mul_(2), 0.5, True), backend=backend, dynamic=True)(torch.ones(3))
     torch.compiler.reset()
-    forward, backward = graphs
-    assert forward[-1] == "aten.copy_.default" and {"aten.rand.default", "aten.hardshrink.default"} <= set(forward)
-    assert forward.count("aten.randint_like.default") == 2
-    assert backward.count("aten.sin.default") == 0
-    assert aten.hardshrink.default.py_kernels
+    assert {"aten.mul_.Tensor", "aten.bernoulli_.float"} <= set(seen) and aten.dropout.default.py_kernels == kernels
+
+
+def test_the_state_that_a_compiled_graph_asks_about():
+    is_kept = tracing.global_state_check()
+    with torch.no_grad(), forward_ad.dual_level(), torch.autograd.graph.save_on_cpu():
+        assert not is_kept() and tracing.is_transformed() and tracing.has_saved_tensor_hooks()
+    assert is_kept() and not tracing.is_transformed() and not tracing.has_saved_tensor_hooks()

@@ -39,6 +39,7 @@ class Refusal(StrEnum):
     BUILD_FAILED = "its kernel could not be built"
     PLAN_FAILED = "planning its flush failed"
     NEW_SIZES = "its sizes were new, and preparing for them would cost more than one fused call saves"
+    UNTRACEABLE = "one autograd node cannot stand for it, so it runs op by op (the npufuse logger says why, at INFO)"
     STILL_BUILDING = "its kernel was still being built in the background"
 
     __hash__ = str.__hash__  # Enum's own hash is a Python call, and every bypassed op is counted under one of these.

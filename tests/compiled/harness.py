@@ -23,7 +23,7 @@ def outcome(function, make_inputs, seed):
     return results, tensors, gradients, torch.get_rng_state()
 
 
-def assert_as_eager(function, make_inputs, exact=False, fuses=True, **options):
+def assert_as_eager(function, make_inputs, exact=False, fuses=True, is_traced=True, **options):
     """Returns the report of the last call. Each call has new values, and is compared only when all have run."""
     run, actual = compiled(function, **options), []
     for seed in range(3):
@@ -32,8 +32,18 @@ def assert_as_eager(function, make_inputs, exact=False, fuses=True, **options):
     report = npufuse.compiled_report()
     expected = [outcome(function, make_inputs, seed) for seed in range(3)]
     torch.testing.assert_close(actual, expected, **({"rtol": 0, "atol": 0} if exact else {}))
-    assert report.launches or not fuses
+    assert [layouts(each[:2]) for each in actual] == [layouts(each[:2]) for each in expected]
+    assert is_traced == (("a compiled graph", npufuse.Refusal.UNTRACEABLE) not in report.fallbacks)
+    assert report.launches or not (fuses and is_traced)
     return report
+
+
+def layouts(values):
+    """Each tensor's strides, whether it wants a gradient, and the first tensor that it is or shares memory with."""
+    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and leaf.numel()]
+    objects, memories = [id(x) for x in tensors], [x.untyped_storage().data_ptr() for x in tensors]
+    strides = [[stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1] for x in tensors]
+    return strides, [x.requires_grad for x in tensors], [*map(objects.index, objects)], [*map(memories.index, memories)]
 
 
 def random(*shapes, dtype=torch.float32, grad=False):

@@ -268,7 +268,7 @@ def test_a_size_is_recorded_when_it_comes_again_or_is_large(monkeypatch):
 def test_a_repeated_call_lowers_nothing_and_has_the_first_calls_bits(monkeypatch):
     run, inputs = compiled(mlp), random((6, 8), (16, 8), (16,))()
     first = run(*inputs)
-    monkeypatch.setattr(recording.Recording, "run", None)
+    monkeypatch.setattr(recording.Recording, "record", None)
     assert torch.equal(run(*inputs), first)
     with workspace.lock:  # As when another thread is in a compiled function.
         assert torch.equal(run(*inputs), first)

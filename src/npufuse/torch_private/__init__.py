@@ -5,7 +5,7 @@ tests/test_torch_private.py pins what each is relied on to do.
 
 import ctypes
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import cache, partial, reduce
@@ -345,52 +345,3 @@ def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A quick test that other tensors, no two of them one object, have the types, dtypes, devices, lazy signs, shapes
     and strides of these."""
     return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-def trace_to_aten(module: Any, inputs: list[Any], compiler: Callable[..., Any], partitioner: Callable[..., Any]) -> Any:
-    """AOTAutograd with no decompositions. Each graph that it gives `compiler` ends by copying to its mutated inputs.
-
-    What `compiler` returns is called with one list of inputs, and may empty it.
-    """
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._inductor import config
-
-    def boxed(graph: Any, examples: list[Any]) -> Any:
-        run: Any = partial(compiler(graph, examples))
-        run._boxed_call = True
-        return run
-
-    trace = aot_autograd(fw_compiler=boxed, partition_fn=partitioner, keep_inference_input_mutations=True)
-    with config.patch(fallback_random=True):  # Or a draw that nothing uses is dropped.
-        return trace(module, inputs)
-
-
-@contextmanager
-def traced_whole(ops: Iterable[OpOverload]) -> Iterator[None]:
-    """A context in which tracing runs these ops as eager does, and not the Python rewrites that it has for them."""
-    keys = _KEY.Autograd, _KEY.CompositeImplicitAutograd
-    rewrites = {op: {key: op.py_kernels.pop(key) for key in keys if key in op.py_kernels} for op in ops}
-    try:
-        for op in rewrites:
-            op._dispatch_cache.clear()
-        yield
-    finally:
-        for op, kernels in rewrites.items():
-            op.py_kernels.update(kernels)
-            op._dispatch_cache.clear()
-
-
-def partition(joint: Any, *args: Any, **kwargs: Any) -> Any:
-    """The split that saves the fewest bytes. It saves a tensor in place of its views, and merges no equal calls: its
-    list of the random ops, which must not be merged, is incomplete."""
-    from torch._functorch import config, partitioners
-
-    with config.patch(cse=False, recompute_views=True):
-        return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
-
-
-def forbid_recomputation(node: Any) -> None:
-    """`partition` then does not compute this node of the forward pass again in the backward one."""
-    from torch.utils.checkpoint import CheckpointPolicy
-
-    node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)

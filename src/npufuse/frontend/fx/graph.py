@@ -1,30 +1,32 @@
 """One traced graph, with a program for each layout of its inputs."""
 
+import re
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import partial
-from operator import itemgetter
+from operator import getitem, itemgetter
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from npufuse.backends.base import Device
 from npufuse.backends.devices import device_for
-from npufuse.frontend.fx.new_sizes import NewSizes, run_unfused
+from npufuse.frontend.fx.new_sizes import NewSizes
+from npufuse.frontend.fx.nodes import IS_ONLY_SAVED, Aliases, example, is_tensor
 from npufuse.frontend.fx.program import Program
 from npufuse.frontend.fx.recording import Recording
-from npufuse.frontend.fx.rewrite import is_write_back, reads_storage_layout, rewrite
-from npufuse.frontend.fx.routes import Kind, tasks_of
+from npufuse.frontend.fx.routes import route_of
 from npufuse.frontend.mode.block import Block, open_blocks
 from npufuse.frontend.mode.queue import queue
 from npufuse.ir.view import extent
+from npufuse.lowering.key import describe
 from npufuse.lowering.options import Options
 from npufuse.refusal import Flush, Refusal, Refused
 from npufuse.report import Report
 from npufuse.torch_private import functions_unseen, in_backward, layout_check, lifted_modes, mode_count, pointer_of
+from npufuse.torch_private.tracing import has_saved_tensor_hooks
 
 MAX_SIZES = 256  # For each graph, how many sets of sizes keep their programs.
 MAX_LAYOUTS = 4  # For each set of sizes.
@@ -38,9 +40,11 @@ outside_blocks = _OutsideBlocks()
 
 
 class Caller:
-    """Shared by a forward graph and its backward one, which may run on a thread of the autograd engine's."""
+    """What the two passes of one of Dynamo's graphs share. The backward one may run on a thread of autograd's."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: GraphModule, options: Options, on_host: Options) -> None:
+        """`on_host` replaces `options` in a pass that uses no accelerator."""
+        self._module, self.options, self.on_host = module, options, on_host
         self._blocks: list[Block] = []
 
     def block(self) -> Block | None:
@@ -50,6 +54,16 @@ class Caller:
         blocks = blocks or self._blocks
         return blocks[-1] if blocks else None
 
+    def run_op_by_op(self, inputs: Sequence[Any], reason: Refusal) -> Any:
+        """Runs Dynamo's graph as the program that it came from, under autograd itself."""
+        start, block = perf_counter(), self.block()
+        outputs = self._module.forward(*inputs)
+        seconds = 0.0 if block else perf_counter() - start
+        report = block.report if block else outside_blocks.report
+        report.charge(("a compiled graph", reason, None), seconds)
+        report.seconds += seconds
+        return outputs
+
 
 class _Entry(NamedTuple):
     fits: Callable[..., bool]
@@ -58,29 +72,40 @@ class _Entry(NamedTuple):
 
 
 class CompiledGraph:
-    def __init__(self, module: GraphModule, options: Options, on_host: Options, caller: Caller) -> None:
-        """`on_host` replaces `options` if the graph uses no accelerator."""
-        self._module, self._caller, self._accelerators = module, caller, _accelerators(module, options)
-        self._options, self._fuses_all = options if self._accelerators else on_host, options.fuses_all
-        self._tasks = tasks_of(rewrite(module.graph), options.source_lines or options.verify)
+    def __init__(self, module: GraphModule, graph: Graph, caller: Caller, is_backward: bool = False) -> None:
+        """`module` has the graph's attributes."""
+        self._module, self._graph, self._caller, self._is_backward = module, graph, caller, is_backward
+        self._accelerators = _accelerators(graph, caller.options)
+        self._options = caller.options if self._accelerators else caller.on_host
         self._entries: OrderedDict[Hashable, list[_Entry]] = OrderedDict()
         self._refusal: Refusal | None = None
         self._new_sizes = NewSizes()
-        self._op_count = sum([bool(task.route and task.route.kind is Kind.OP) for task in self._tasks])
 
-        inputs = {node: node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")}
-        tensors = {node: example for node, example in inputs.items() if isinstance(example, torch.Tensor)}
-        self._tensor_positions = [at for at, node in enumerate(inputs) if node in tensors]
+        inputs, aliases = graph.find_nodes(op="placeholder"), Aliases(graph)
+        floats = {node: at for at, node in enumerate(inputs) if isinstance(example(node), torch.SymFloat)}
+        self._tensor_positions = [at for at, node in enumerate(inputs) if is_tensor(node)]
         self._tensors_of = _picker(self._tensor_positions)
-        self._others_of = _picker([at for at, node in enumerate(inputs) if node not in tensors])
-        mutated = {node.args[0] for node in module.graph.nodes if is_write_back(node)}
-        self._is_mutated, self._mutates = [node in mutated for node in tensors], bool(mutated)
-        self._needs_offsets = reads_storage_layout(module.graph)
+        self._others_of = _picker([at for at, node in enumerate(inputs) if not (is_tensor(node) or node in floats)])
+        # A float is passed at launch, so a program depends only on what the ops that take it must know of it.
+        operators = [(at, route_of(user.target).operator) for node, at in floats.items() for user in node.users]
+        self._floats = list({(at, operator.form.declaration): None for at, operator in operators if operator})
+        self._float_positions = list(floats.values())
+        self._is_mutated = [bool(aliases.writers[inputs[at]]) for at in self._tensor_positions]
+        self._mutates = any(self._is_mutated)
+        self._needs_offsets = any(
+            re.match(r"aten\.(as_strided|sym_storage_offset)", str(n.target)) for n in graph.nodes
+        )
+        # Calls may share one copy of a result that nothing updates, and that the caller never sees.
+        changing = {aliases.owner[n] for n in graph.output_node().all_input_nodes if not n.meta.get(IS_ONLY_SAVED)}
+        changing |= {owner for owner, calls in aliases.writers.items() if calls}
+        changing |= {user for node in floats for user in node.users}
+        changing |= {node.args[0] for node in changing if node.target is getitem}  # type: ignore[misc]
+        self._shareable = {node for node in graph.nodes if aliases.owner[node] not in changing}
         # Tracing binds a new symbol to each size that depends on the data, which a program would take as fixed.
-        self._is_repeatable = not any(n.meta.get("unbacked_bindings") for n in module.graph.nodes if n not in inputs)
+        self._is_repeatable = not any(n.meta.get("unbacked_bindings") for n in graph.nodes if n.op != "placeholder")
 
     def run(self, inputs: list[Any]) -> Any:
-        """It may empty `inputs`."""
+        """It may empty `inputs`. A forward graph raises `Refused` for a call that should run op by op."""
         start, block = perf_counter(), self._caller.block()
         queue.flush_all(Flush.OPAQUE)
         report = block.report if block else outside_blocks.report
@@ -108,21 +133,19 @@ class CompiledGraph:
             entry = self._find(key, tensors)
         entry = entry or _Entry(layout_check(tensors), list(map(_span, tensors)) if self._mutates else [], None)
         if self._mutates and _overlap(tensors, entry.spans, self._is_mutated):
-            # As it was traced, the graph reads all before it writes any.
-            return self._run_unfused(partial(self._module.forward, *inputs), Refusal.OVERLAP, report)
+            if not self._is_backward:
+                raise Refused(Refusal.OVERLAP)
+            return self._record(None, entry, inputs, report, Refusal.OVERLAP)
         del tensors
-        return entry.program.run(inputs, report) if entry.program else self._record(key, entry, inputs, report)
-
-    def _run_unfused(self, run: Callable[[], Any], reason: Refusal, report: Report) -> Any:
-        start = perf_counter()
-        outputs = run()
-        report.ops_eager += self._op_count
-        report.charge(("a compiled graph", reason, None), perf_counter() - start)
-        return outputs
+        if entry.program:
+            return entry.program.run(inputs, report)
+        return self._record(key, entry, inputs, report, self._refusal)
 
     def _key(self, inputs: list[Any], tensors: Any) -> Hashable:
         """All that a program depends on, beyond the inputs' layouts and what Dynamo guards."""
         key = tuple(self._others_of(inputs))
+        for at, declaration in self._floats:
+            key += tuple(describe([inputs[at]], declaration, [], []))
         if self._needs_offsets:
             key += tuple([tensor.storage_offset() for tensor in tensors])
         for device in self._accelerators:
@@ -138,19 +161,25 @@ class CompiledGraph:
                 return entry
         return None
 
-    def _record(self, key: Hashable, entry: _Entry, inputs: list[Any], report: Report) -> Any:
-        sizes = [size for size in self._others_of(inputs) if type(size) is int]
+    def _record(self, key: Hashable, entry: _Entry, inputs: list[Any], report: Report, refusal: Refusal | None) -> Any:
+        sizes, fuses_all = (
+            [size for size in self._others_of(inputs) if type(size) is int],
+            self._caller.options.fuses_all,
+        )
         # PyTorch's kernels differ from ours in last bits, which deterministic mode does not allow between two calls.
-        must_record = self._fuses_all or torch.are_deterministic_algorithms_enabled()
-        if not (must_record or self._new_sizes.should_record(sizes)):
-            return self._run_unfused(partial(run_unfused, self._module, self._tasks, inputs), Refusal.NEW_SIZES, report)
-        recording = Recording(self._options, self._fuses_all, self._refusal)
+        # A checkpoint, which sets hooks, wants the same tensors saved when it calls again.
+        must_agree = torch.are_deterministic_algorithms_enabled() or has_saved_tensor_hooks()
+        if not (must_agree or self._is_backward or fuses_all or self._new_sizes.should_record(sizes)):
+            raise Refused(Refusal.NEW_SIZES)
+        for at in self._float_positions:
+            inputs[at] *= 1.0  # The recording knows a float by its identity.
+        recording = Recording(self._module, self._graph, self._shareable, self._options, fuses_all, refusal)
         try:
-            outputs = recording.run(self._module, self._tasks, inputs)
+            outputs = recording.record(inputs)
         finally:
             report.include(recording.report)
-        if recording.program and self._is_repeatable:
-            self._new_sizes.note(sizes, recording.estimate(len(self._tasks)))
+        if recording.program and self._is_repeatable and key is not None:
+            self._new_sizes.note(sizes, recording.estimate(len(self._graph.nodes)))
             self._entries[key] = [entry._replace(program=recording.program), *self._entries.get(key, ())][:MAX_LAYOUTS]
             if len(self._entries) > MAX_SIZES:
                 self._entries.popitem(last=False)
@@ -163,10 +192,9 @@ def _picker(positions: list[int]) -> Callable[[list[Any]], Any]:
     return itemgetter(*positions) if len(positions) > 1 else lambda items: [items[at] for at in positions]
 
 
-def _accelerators(module: GraphModule, options: Options) -> list[Device]:
-    examples = [node.meta.get("val") for node in module.graph.nodes]
+def _accelerators(graph: Graph, options: Options) -> list[Device]:
     found = []
-    for device in dict.fromkeys(example.device for example in examples if isinstance(example, torch.Tensor)):
+    for device in dict.fromkeys(example(node).device for node in graph.nodes if is_tensor(node)):
         with suppress(Refused):
             found.append(device_for(device, options.backend))
     return [device for device in found if device.has_streams]

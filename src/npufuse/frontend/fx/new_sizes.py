@@ -1,18 +1,10 @@
-"""Decides whether sizes that may never come again are worth a recording, and runs the graph without one if not.
+"""Decides whether sizes that may never come again are worth a recording.
 
 A recording takes the host several times as long as eager does. That is repaid by the next call with the same sizes, or
 at once if the tensors are large. But a text that is being generated has a new length for each small step.
 """
 
-from operator import attrgetter
-from typing import Any, NamedTuple
-
-import torch
-from torch.fx import GraphModule, Node
-
-from npufuse.frontend.fx.routes import RESHAPES, Task
-from npufuse.frontend.fx.steps import mapped
-from npufuse.torch_private import below_autograd, tracking_views_and_versions
+from typing import NamedTuple
 
 # The host's seconds in a recording, on the machine of `CpuBackend.costs`: for each node, and for each distinct
 # signature and plan.
@@ -51,23 +43,3 @@ class NewSizes:
             self._seen.clear()
         self._seen.add(tuple(sizes))
         return False
-
-
-def run_unfused(module: GraphModule, tasks: list[Task], inputs: list[Any]) -> Any:
-    """It empties `inputs`."""
-    values = {task.node: value for task, value in zip(tasks, inputs, strict=False)}
-    value_of = values.__getitem__
-    inputs.clear()
-    with below_autograd(), tracking_views_and_versions():
-        for node, route, _, _, last_uses in tasks[len(values) : -1]:
-            if route is None:
-                values[node] = attrgetter(str(node.target))(module)
-            else:
-                # A device may give a result other strides than tracing expected, so that it cannot be viewed.
-                kernel = torch.reshape if route.kernel in RESHAPES else route.kernel
-                args = [values[arg] if type(arg) is Node else mapped(arg, Node, value_of) for arg in node.args]
-                values[node] = kernel(*args, **mapped(node.kwargs, Node, value_of)) if node.kwargs else kernel(*args)
-                del args
-            for dead in last_uses:
-                del values[dead]
-    return mapped(tasks[-1].node.args[0], Node, value_of)

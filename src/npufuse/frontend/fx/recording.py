@@ -1,18 +1,18 @@
 """Runs a graph op by op as a block would, but with no mode, and records what ran."""
 
 from math import prod
-from operator import attrgetter
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from npufuse.frontend.fx import draws, new_sizes
 from npufuse.frontend.fx.checks import IndexCheck
+from npufuse.frontend.fx.nodes import IS_TANGENT, NOT_KEPT, example
 from npufuse.frontend.fx.pending import Pending
 from npufuse.frontend.fx.program import Program
-from npufuse.frontend.fx.routes import RESHAPES, Kind, Route, Task, route_of
+from npufuse.frontend.fx.routes import Kind, Route, line_of, route_of
 from npufuse.frontend.fx.slots import Slots
 from npufuse.frontend.fx.steps import KERNELS, Operand, PlanRun, Result, Step, found, mapped
 from npufuse.frontend.mode.queue import MAX_NODES, Late, queue
@@ -27,7 +27,8 @@ from npufuse.report import Cost, Report
 from npufuse.runtime import flush
 from npufuse.runtime.batch import Batch
 from npufuse.runtime.calls import Call, Context
-from npufuse.torch_private import below_autograd, shares_storage, tracking_views_and_versions
+from npufuse.torch_private import base_of, below_autograd, shares_storage, tracking_views_and_versions
+from npufuse.torch_private.tracing import typical
 
 aten = torch.ops.aten
 
@@ -41,14 +42,32 @@ _COUNTS = (
     "launches",
     "bytes_saved",
     "bytes_moved",
+    "bytes_not_kept",
     "modelled_seconds",
     "times_kernels",
 )
 
 
-class Recording:
-    def __init__(self, options: Options, fuses_all: bool, refusal: Refusal | None) -> None:
+class Task(NamedTuple):
+    node: Node
+    may_fold: bool  # If all its tensors are constants, one run can serve every call.
+    line: str | None
+
+
+class Recording(Interpreter):
+    def __init__(
+        self,
+        module: GraphModule,
+        graph: Graph,
+        shareable: set[Node],
+        options: Options,
+        fuses_all: bool,
+        refusal: Refusal | None,
+    ) -> None:
         """With a `refusal`, every op is left to PyTorch for that reason."""
+        super().__init__(module, graph=graph)
+        self.extra_traceback = False  # An error stays as eager's.
+        self._shareable, self._tracks_lines = shareable, options.source_lines or options.verify
         self.options, self.fuses_all, self.refusal = options, fuses_all, refusal
         self.report = Report()
         self.program: Program | None = None  # It stays None if a later call cannot repeat this one.
@@ -70,18 +89,14 @@ class Recording:
         saved = self.report.modelled_seconds - sum([plan.seconds for plan in plans])
         return new_sizes.Estimate(cost, saved, self.report.bytes_saved * byte)
 
-    def run(self, module: GraphModule, tasks: list[Task], inputs: list[Any]) -> Any:
+    def record(self, inputs: list[Any]) -> Any:
         """No tensor may be in `inputs` twice. It empties that list."""
-        values = {task.node: value for task, value in zip(tasks, inputs, strict=False)}
-        input_ids = {self._slots.add(value): id(value) for value in inputs}
-        inputs.clear()
-        with below_autograd(), tracking_views_and_versions():
-            for task in tasks[len(input_ids) : -1]:
-                values[task.node] = self._evaluate(module, task, values)
-                for node in task.last_uses:
-                    del values[node]
-            outputs = mapped(tasks[-1].node.args[0], Node, values.__getitem__)
-            values.clear()
+        nodes = self.graph.find_nodes(op="placeholder")
+        input_ids = {self._slots.add_input(value): id(value) for value in inputs}
+        with below_autograd():
+            inputs[:] = map(self._as_traced, nodes, inputs)
+            outputs = self.boxed_run(inputs)
+            self.env.clear()
             self._flush_all()
         self._count_native_draws()
         accelerators = [context for context in self._contexts.values() if context.device.has_streams]
@@ -97,7 +112,8 @@ class Recording:
                 accelerators[0] if accelerators else None,
                 self.options.synchronize,
             )
-        return outputs
+        views = {id(x): x.detach() for x in found(outputs, torch.Tensor) if base_of(x) is not None}
+        return [x if id(x) in input_ids.values() else views.get(id(x), x) for x in outputs]
 
     def _count_native_draws(self) -> None:
         """Which generator later calls will use is known only now."""
@@ -115,17 +131,40 @@ class Recording:
         costs = {cause: Cost(cost.count) for cause, cost in self.report.costs.items() if cause[1] is Refusal.ALONE}
         return Report(costs=costs, **{name: getattr(self.report, name) for name in _COUNTS})
 
-    def _evaluate(self, module: GraphModule, task: Task, values: dict[Node, Any]) -> Any:
-        node, route = task.node, task.route
-        if route is None:
-            attribute = attrgetter(str(node.target))(module)
+    def _as_traced(self, node: Node, value: Any) -> Any:
+        """An output's gradient comes with any strides, and the graph counts on those that it was traced with."""
+        if not node.meta.get(IS_TANGENT) or not self._slots.owners[self._slots.of(value)].layout:
+            return value
+        order = sorted(range(value.dim()), key=lambda axis: -typical(example(node).stride(axis)))
+        task, permute = Task(node, False, None), route_of(aten.permute.default)
+        if (ordered := self._view(task, permute, (value, order), {})).is_contiguous():
+            return value
+        return self._view(task, permute, (self._dense(task, ordered), list(map(order.index, range(len(order))))), {})
+
+    def _dense(self, task: Task, tensor: torch.Tensor) -> torch.Tensor:
+        dense = {"memory_format": torch.contiguous_format}
+        return self._call(task._replace(may_fold=False), route_of(aten.clone.default), (tensor,), dense)
+
+    def run_node(self, n: Node) -> Any:
+        args, kwargs = mapped((n.args, n.kwargs), Node, self.env.__getitem__)
+        if n.op == "output":
+            return args[0]
+        if n.op == "get_attr":
+            attribute: Any = self.fetch_attr(str(n.target))
             if isinstance(attribute, torch.Tensor):
                 attribute = attribute.detach()
                 self._slots.attributes[self._slots.add(attribute)] = attribute
             return attribute
-        args = tuple([values[arg] if type(arg) is Node else mapped(arg, Node, values.__getitem__) for arg in node.args])
-        kwargs = mapped(node.kwargs, Node, values.__getitem__)
+        result = self._evaluate(n, args, kwargs)
+        if weight := n.meta.get(NOT_KEPT):
+            self.report.bytes_not_kept += weight * result.nbytes
+        return result if n.users else None
+
+    def _evaluate(self, node: Node, args: tuple, kwargs: dict[str, Any]) -> Any:
+        route = route_of(node.target)
+        task = Task(node, route.is_pure and node in self._shareable, line_of(node) if self._tracks_lines else None)
         if route.kind is Kind.PYTHON:
+            self._is_repeatable &= not any(id(arg) in self._slots.floats for arg in args)
             return route.kernel(*args, **kwargs)
         if route.kind is Kind.VIEW:
             return self._view(task, route, args, kwargs)
@@ -137,14 +176,13 @@ class Recording:
         slots, slot = self._slots, self._slots.of(args[0])
         if slots.owners[slot].layout:
             try:
-                result = route.kernel(*args, **kwargs)
+                with tracking_views_and_versions():
+                    result = route.kernel(*args, **kwargs)
             except RuntimeError:
-                if route.kernel not in RESHAPES or args[0].is_contiguous():
+                if task.node.target is not aten.view.default or args[0].is_contiguous():
                     raise
                 # The device has given some result other strides than tracing expected.
-                dense = {"memory_format": torch.contiguous_format}
-                copy = self._call(task._replace(may_fold=False), route_of(aten.clone.default), args[:1], dense)
-                return self._view(task, route, (copy, *args[1:]), kwargs)
+                return self._view(task, route, (self._dense(task, args[0]), *args[1:]), kwargs)
             if all([slots.add_view(view, slot) for view in (result if type(result) is list else [result])]):  # noqa: C419  # Each must be added.
                 return result
         self._has_hidden_aliases = True
@@ -251,7 +289,9 @@ class Recording:
             self.report.ops_eager += 1
             self.report.charge(cause, seconds)
         self._overtaking_bytes = self._overtaking_bytes + nbytes if self._pending.buffers else 0
-        step.may_keep_operands = not route.is_aten or any(shares_storage(r, t) for r in results for t in tensors)
+        is_alias = any(shares_storage(result, tensor) for result in results for tensor in tensors)
+        self._has_hidden_aliases |= is_alias
+        step.may_keep_operands = is_alias or not route.is_aten
         self._steps.append(step)
         return returned
 
@@ -316,7 +356,9 @@ class Recording:
         numbers: list[Any] = []
         views: dict[int, View] = {}
         for call in batch.calls:
-            numbers += [self._read_numbers.pop((call, at), number) for at, number in enumerate(call.numbers)]
+            numbers += [
+                self._read_numbers.pop((call, at), self._slots.number(number)) for at, number in enumerate(call.numbers)
+            ]
             for buffer, view in zip(call.buffers, call.signature.views, strict=True):
                 views.setdefault(batch.slots[buffer], view)
         self._steps.append(PlanRun(plan, context, numbers, slots, views))

@@ -10,6 +10,7 @@ from npufuse.frontend.fx.steps import Allocation, Layout, Operand, found, mapped
 from npufuse.lowering.key import PLAIN
 from npufuse.refusal import Refused
 from npufuse.torch_private import is_zero_tensor
+from npufuse.torch_private.tracing import has_storage
 
 
 class Owner(NamedTuple):
@@ -28,6 +29,7 @@ class Slots:
         self.owners: list[Owner] = []
         self.constants: dict[int, torch.Tensor] = {}  # The slots that follow from the sizes alone.
         self.attributes: dict[int, torch.Tensor] = {}  # Tensors of the graph's own, whose values a program may change.
+        self.floats: dict[int, tuple[int, float]] = {}  # By its `id`, each float that is an input, after its slot.
         self._slots: dict[int, int] = {}  # By a tensor's `id`. Each new tensor is entered, so stale ids do no harm.
 
     def of(self, tensor: torch.Tensor) -> int:
@@ -42,6 +44,12 @@ class Slots:
             self.owners.append(Owner(None, 0, None))
         return slot
 
+    def add_input(self, value: Any) -> int:
+        slot = self.add(value)
+        if type(value) is float:
+            self.floats[id(value)] = slot, value
+        return slot
+
     def add_view(self, view: Any, slot: int) -> bool:
         """False if it is more than other sizes and strides, as a view in another dtype or a conjugate is."""
         self._slots[id(view)] = slot
@@ -50,7 +58,7 @@ class Slots:
     def is_plain(self, tensor: torch.Tensor) -> bool:
         if type(tensor) not in PLAIN or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             return False
-        if tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor):
+        if tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor) or not has_storage(tensor):
             return False
         try:
             return tensor.is_cpu or device_for(tensor.device, self.backend).refuse((tensor,)) is None
@@ -70,7 +78,10 @@ class Slots:
         return Operand(slot, None if placement == (*layout, 0) else placement)
 
     def operands(self, value: Any) -> Any:
-        return mapped(value, torch.Tensor, self.operand)
+        return mapped(mapped(value, torch.Tensor, self.operand), float, self.number)
+
+    def number(self, value: Any) -> Any:
+        return Operand(self.floats[id(value)][0]) if id(value) in self.floats else value
 
     def outputs(self, outputs: Any, inputs: dict[int, int]) -> Any:
         """`inputs` has the `id` of each input by its slot.
@@ -89,4 +100,4 @@ class Slots:
                 return operand
             return Operand(slot, operand.placement or (*layout, 0), is_tracked=True)
 
-        return mapped(outputs, torch.Tensor, output)
+        return mapped(mapped(outputs, torch.Tensor, output), float, self.number)

@@ -160,7 +160,7 @@ class _Writer:
             return owner
         shape, strides, offset = (self.name(part) for part in placement)
         if operand.is_tracked:
-            return f"{owner}.as_strided({shape}, {strides}, {owner}.storage_offset() + {offset})"
+            return f"{owner}.as_strided({shape}, {strides}, {owner}.storage_offset() + {offset}).detach()"
         if placement == (*(self.layouts.get(slot) or ()), 0):
             return owner
         if slot in self.fixed:

@@ -20,7 +20,7 @@ Placement = tuple[Shape, Shape, int]  # A view's layout, and its offset in eleme
 # Besides the report's causes, these say where a step's time is charged.
 KERNELS, VENDOR = "kernel_seconds", "vendor_seconds"
 
-_ATOMS = frozenset({int, float, bool, type(None)})  # Most arguments are, and `isinstance` is slow for tensors.
+_ATOMS = frozenset({int, bool, type(None)})  # Most arguments are, and `isinstance` is slow for tensors.
 
 
 @dataclass(frozen=True, slots=True)
