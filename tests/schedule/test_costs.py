@@ -46,7 +46,7 @@ def test_products_wait_for_their_one_consumer_only_within_the_bound(monkeypatch)
     one = 32 * 32 * 4
     assert peak(accumulated_products(7)) >= 8 * one
     monkeypatch.setattr(memory, "SPARE_BYTES", one)
-    assert peak(accumulated_products(7)) <= (memory.FACTOR * 3 + 1) * one
+    assert peak(accumulated_products(7)) <= 4 * one
 
 
 def test_jobs_do_not_move_up_beyond_the_bound(monkeypatch):

@@ -1,4 +1,4 @@
-"""Holds a plan's peak memory close to eager's.
+"""Holds a plan's peak memory within eager's.
 
 A kernel runs when the last of its stages could, so fusing keeps the inputs of its earlier stages alive for longer.
 Where that would break the bound, the calls are cut into windows, and nothing is fused across a cut.
@@ -14,9 +14,7 @@ from npufuse.ir.stage import Graph
 from npufuse.ir.symbols import decide
 from npufuse.schedule.steps import Step
 
-# The promise is 1.25 times eager's peak plus 64 MiB. The rest of that is for freed inputs that the queue keeps alive.
-FACTOR = 1.2
-SPARE_BYTES = 16 << 20
+SPARE_BYTES = 2 << 20  # A plan may take this much more, so that small graphs are never cut.
 
 _Spans = dict[int, tuple[int, int]]  # By buffer, the first and the last moment at which it has memory.
 
@@ -67,7 +65,7 @@ class MemoryBound:
 
 
 def _bound(usage: list[int]) -> float:
-    return FACTOR * max(usage) + SPARE_BYTES
+    return max(usage) + SPARE_BYTES
 
 
 def _is_exceeded(eager: _Timeline, plan: _Timeline, buffers: tuple[int, ...], nbytes: tuple[int, ...]) -> bool:

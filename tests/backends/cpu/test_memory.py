@@ -1,5 +1,6 @@
 """The pool that gives large results memory that is already mapped."""
 
+import ctypes
 import io
 import os
 import random
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from backends.kernels import softmax
+from hazards.harness import restart
 
 import npufuse
 from npufuse.backends.cpu.backend import CpuBackend
@@ -17,10 +19,12 @@ MIB = 1 << 20
 LARGE = 9 * MIB  # In floats. The C library maps this much afresh every time.
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def pool():
+    """A pool of its own, in a process whose heap has no free memory that is mapped."""
     backend = CpuBackend()
     backend.build(softmax("kr", "s1"))
+    ctypes.CDLL(None).malloc_trim(0)
     return backend.runtime.pool
 
 
@@ -43,6 +47,15 @@ def test_memory_that_is_mapped_or_pooled_already_stays_where_it_is(pool):
         address = tensor.data_ptr()
         pool.adopt(tensor.untyped_storage())
         assert tensor.data_ptr() == address
+
+
+def test_idle_memory_does_not_raise_the_peak(pool):
+    results = [adopted(pool, 4 * LARGE).fill_(1) for _ in range(2)]
+    results.pop()
+    assert pool.idle_bytes() >= 4 * LARGE
+    others = torch.ones(3 * LARGE)  # PyTorch's own, and more than the pool ever held.
+    results.append(adopted(pool, 4 * LARGE + 4 * MIB))  # It does not fit in what is idle.
+    assert pool.idle_bytes() <= 4 * MIB and others.numel()
 
 
 def test_blocks_never_overlap_and_little_stays_idle(pool):
@@ -74,7 +87,8 @@ def test_a_forked_child_has_a_pool_of_its_own(pool):
     assert kept[:9].tolist() == [1] * 9
 
 
-def test_a_pooled_result_is_an_ordinary_tensor(monkeypatch):
+def test_a_pooled_result_is_an_ordinary_tensor(pool, monkeypatch):
+    restart()
     monkeypatch.delenv("NPUFUSE_POISON")  # It would map the memory.
     x = torch.arange(LARGE, dtype=torch.float32)
     with npufuse.fusion(min_numel=0) as report:

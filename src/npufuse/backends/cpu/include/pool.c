@@ -1,5 +1,6 @@
 // Memory for large results, which stays mapped when they are freed. The C library hands such memory back to Linux, and
 // the page faults that fetch it again cost several times as much as a kernel that fills it.
+#include <fcntl.h>
 #include <sched.h>
 #include <stdint.h>
 #include <sys/mman.h>
@@ -10,9 +11,12 @@
 #define ROUND_DOWN(n, unit) ((n) / (unit) * (unit))
 #define ROUND_UP(n, unit) ROUND_DOWN((n) + (unit) - 1, unit)
 
-// PyTorch's own ops cannot use idle memory, so it is held within what npufuse may take beyond eager's peak.
+// PyTorch's own ops cannot use idle memory. So the pool keeps only what fits below the peak that the process has had
+// without it, and never more than IDLE_LIMIT. SLACK is for the gaps between blocks, which no result may fit.
 #define SPARE_BYTES ((uintptr_t)44 << 20)
 #define IDLE_LIMIT(peak) (SPARE_BYTES + (peak) / 5)
+#define SLACK(peak) (HUGE_PAGE + (peak) / 64)
+#define SAMPLE_BYTES ((uintptr_t)8 << 20)  // The process's size is read again when so much has been taken or freed.
 #define MAX_EXTENTS 1024
 #define HEADER_BYTES 64  // The end of a block's first page holds the block's length. The data follow.
 
@@ -24,6 +28,8 @@ static struct {
     extent_t idle[MAX_EXTENTS];  // In the order of their addresses, and never touching.
     int count;
     uintptr_t idle_bytes, used_bytes, peak_bytes;
+    uintptr_t other_bytes, unsampled_bytes;  // What is resident outside the pool, and what has moved since that was read.
+    uintptr_t process_peak_bytes;            // Of the used and the other bytes together.
     int holder;  // The process in which a thread holds the lock, or 0.
 } pool;
 
@@ -91,6 +97,32 @@ static void trim(uintptr_t limit) {
     }
 }
 
+static uintptr_t resident_bytes(void) {
+    char text[64] = {0};
+    const int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+    if (file < 0) return 0;
+    const char *digit = read(file, text, sizeof text - 1) > 0 ? __builtin_strchr(text, ' ') : 0;
+    close(file);
+    uintptr_t pages = 0;
+    while (digit && *++digit >= '0') pages = 10 * pages + (*digit - '0');
+    return pages * PAGE;
+}
+
+// Called before `bytes` are taken or freed, when the pool's memory has all been written and so is resident.
+static void watch_process(uintptr_t bytes) {
+    if ((pool.unsampled_bytes += bytes) < SAMPLE_BYTES && pool.other_bytes) return;
+    const uintptr_t resident = resident_bytes(), own = pool.used_bytes + pool.idle_bytes;
+    pool.other_bytes = resident > own ? resident - own : 1;
+    pool.unsampled_bytes = 0;
+}
+
+static uintptr_t idle_limit(void) {
+    const uintptr_t needed = pool.used_bytes + pool.other_bytes;
+    if (needed > pool.process_peak_bytes) pool.process_peak_bytes = needed;
+    const uintptr_t room = pool.process_peak_bytes - needed + SLACK(pool.peak_bytes);
+    return room < IDLE_LIMIT(pool.peak_bytes) ? room : IDLE_LIMIT(pool.peak_bytes);
+}
+
 // Linux puts each new mapping just below the last, so idle extents join across them.
 static void map_more(uintptr_t bytes) {
     bytes = ROUND_UP(bytes, HUGE_PAGE);
@@ -108,6 +140,7 @@ static void map_more(uintptr_t bytes) {
 static void *take(uintptr_t nbytes, int is_optional) {
     const uintptr_t bytes = PAGE + ROUND_UP(nbytes, PAGE);
     lock();
+    watch_process(bytes);
     const int may_grow = !is_optional || pool.used_bytes + pool.idle_bytes + bytes <= SPARE_BYTES;
     if (may_grow && shortest(bytes, 0) < 0) map_more(bytes);
     const int at = shortest(bytes, 0);
@@ -119,7 +152,7 @@ static void *take(uintptr_t nbytes, int is_optional) {
         pool.used_bytes += bytes;
         if (pool.used_bytes > pool.peak_bytes) pool.peak_bytes = pool.used_bytes;
     }
-    trim(data || is_optional ? IDLE_LIMIT(pool.peak_bytes) : 0);
+    trim(data || is_optional ? idle_limit() : 0);
     unlock();
     if (data) *(uintptr_t *)(data - HEADER_BYTES) = bytes;
     return data;
@@ -128,9 +161,11 @@ static void *take(uintptr_t nbytes, int is_optional) {
 static void give_back(void *data) {
     const uintptr_t start = (uintptr_t)data - PAGE, bytes = *(uintptr_t *)((char *)data - HEADER_BYTES);
     lock();
+    watch_process(bytes);
+    idle_limit();  // It notes the peak, of which this block is still a part.
     pool.used_bytes -= bytes;
     add_idle((extent_t){start, start + bytes});
-    trim(IDLE_LIMIT(pool.peak_bytes));
+    trim(idle_limit());
     unlock();
 }
 
