@@ -9,6 +9,7 @@ import torch_npu
 from virtual_npu.vendor import computing
 
 from npufuse.backends.ascend import device
+from npufuse.backends.ascend.device import shim
 from npufuse.backends.ascend.simulator import host
 
 
@@ -35,6 +36,7 @@ class Cann:
 def cold_cache(tmp_path_factory):
     """A cached kernel would hide the stand-in's compiler, and one of its binaries must never reach a real device."""
     host.load_runtime()  # This much may come from the usual cache.
+    shim.library()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NPUFUSE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         yield

@@ -131,16 +131,17 @@ def private_key(stream):
     return stream.stream_id, stream.device_index, stream.device_type
 
 
-def test_the_backward_of_a_graph_with_branches_is_left_to_torch_npu(graph, static):
-    main, side, seed = torch.npu.Stream(), torch.npu.Stream(), torch.ones(SIZE).npu()
-    with npufuse.fusion() as report, torch.npu.graph(graph, stream=main):
-        first = affine(static.requires_grad_())
+def test_the_backward_of_a_graph_with_branches(graph, static):
+    main, side, weight = torch.npu.Stream(), torch.npu.Stream(), torch.ones(SIZE).npu().requires_grad_()
+    with npufuse.fusion(min_numel=0) as report, torch.npu.graph(graph, stream=main):
+        first = affine(weight)
         side.wait_stream(main)
         with torch.npu.stream(side):
             second = affine(first)
         main.wait_stream(side)
-        torch.autograd.grad(second, static, seed)
-    assert {reason for _, reason in report.fallbacks} == {Refusal.GRAPH_CAPTURE} and report.launches == 2
+        (gradient,) = torch.autograd.grad(second, weight, static)
+    assert not report.fallbacks
+    assert_replays(graph, static, gradient, lambda seed: seed * 4)
 
 
 @pytest.mark.parametrize("option", ["verify", "synchronize"])

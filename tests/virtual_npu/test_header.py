@@ -11,7 +11,6 @@ from npufuse.backends.ascend.device import acl
 STRUCTURES = {
     acl.LoadOption: "aclrtBinaryLoadOption",
     acl.LoadOptions: "aclrtBinaryLoadOptions",
-    acl.Placeholder: "aclrtPlaceHolderInfo",
 }
 PRELUDE = """
 #include <cstddef>
@@ -37,6 +36,9 @@ def layout_claims():
             yield f"offsetof({name}, {field}) == {getattr(structure, field).offset}"
             yield f"sizeof({name}::{field}) == {ctypes.sizeof(kind)}"
     yield "offsetof(aclrtBinaryLoadOptionValue, magic) == 0"
+    # What native/task_queue.h takes for granted.
+    yield "sizeof(aclrtPlaceHolderInfo) == 8 && offsetof(aclrtPlaceHolderInfo, dataOffset) == 4"
+    yield "ACL_STREAM_STATUS_COMPLETE == 0 && ACL_MODEL_RI_CAPTURE_STATUS_NONE == 0"
 
 
 def signature_claims():

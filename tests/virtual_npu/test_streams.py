@@ -1,5 +1,6 @@
 """Ordering inside `fusion()`. A virtual stream runs only when it is waited for, so a missing wait shows."""
 
+import ctypes
 import threading
 
 import pytest
@@ -35,8 +36,9 @@ POINTS = {
     "stream query": lambda: torch.npu.current_stream().query(),
     "event record": lambda: torch.npu.Event().record(),
     "wait for us": lambda: torch.npu.Stream().wait_stream(torch.npu.current_stream()),
-    "set stream": lambda: torch.npu.set_stream(torch.npu.current_stream()),
-    "set device": lambda: torch.npu.set_device(0),
+    "native event record": lambda: torch.Event("npu").record(),
+    "native stream synchronize": lambda: torch.accelerator.current_stream().synchronize(),
+    "native stream query": lambda: torch.accelerator.current_stream().query(),
     "hf32": lambda: setattr(torch.npu.matmul, "allow_hf32", False),
     "format cast": lambda: torch.ops.npu.npu_format_cast_(torch.empty(4, device="npu"), 2),
 }
@@ -78,6 +80,49 @@ def test_streams_that_nobody_orders_stay_independent(cann, host):
     assert (report.launches, cann.calls("aclrtStreamWaitEvent")) == (2, waits)
 
 
+def test_a_stream_that_has_run_no_op_yet_waits_for_calls_before_its_event(host):
+    x, event, unseen, target = host.npu(), torch.Event("npu"), torch.Stream("npu"), torch.zeros(1000).pin_memory()
+    with npufuse.fusion(min_numel=0) as report:
+        result = affine(x)
+        event.record()
+    unseen.wait_event(event)
+    with unseen:
+        target.copy_(result, non_blocking=True)
+    unseen.synchronize()
+    assert torch.equal(target, affine(host)) and report.launches == 1
+
+
+def test_an_error_in_the_flush_before_a_native_event_reaches_its_caller(cann, host):
+    x = host.npu()
+    with torch.npu.stream(torch.npu.SyncLaunchStream()):
+        npufuse.fusion(min_numel=0)(affine)(x)
+        cann.set(failing="aclrtLaunchKernelWithHostArgs")
+        with npufuse.fusion(min_numel=0):
+            _result = affine(x)
+            with pytest.raises(RuntimeError, match="EE9999"):
+                torch.Event("npu").record()
+
+
+def test_the_backward_pass_does_not_wait_for_a_transfer_on_a_side_stream(host):
+    """As `fully_shard` reduces a gradient in a hook. Device memory is the host's here, so it can be looked at."""
+    side, source, seed = torch.npu.Stream(), torch.ones(1000).pin_memory(), host.npu()
+    x, shard = host.npu().requires_grad_(), torch.zeros(1000).npu()
+
+    def reduce_on_the_side(_):
+        with torch.npu.stream(side):
+            shard.copy_(source, non_blocking=True).mul_(2).add_(1)
+            side.record_event()
+
+    with npufuse.fusion(min_numel=0) as report:
+        y = affine(x)
+        y.register_hook(reduce_on_the_side)
+        y.backward(seed)
+    assert torch.equal(x.grad.cpu(), host * 2) and report.launches >= 2
+    assert ctypes.c_float.from_address(shard.data_ptr()).value == 0
+    side.synchronize()
+    assert set(shard.tolist()) == {3}
+
+
 def test_an_external_stream_takes_launches(host, external_stream):
     x = host.npu()
     with torch.npu.stream(external_stream), npufuse.fusion(min_numel=0) as report:
@@ -95,12 +140,12 @@ def test_work_passes_from_device_to_device(host):
 
 @pytest.mark.parametrize("flush_late", [False, True])
 def test_backward_crosses_streams_on_its_own_thread(host, flush_late):
-    """Autograd records its event when a node returns, which is before that node's kernel is launched."""
+    """Autograd records its event when a node returns, while that node's calls are still pending."""
     x, seed, side, threads, seen = host.npu().requires_grad_(), torch.randn(1000), torch.npu.Stream(), [], []
 
     def hook(grad):
         threads.append(threading.current_thread())
-        if flush_late:  # The launch then comes after the event for `shared`, with the side stream still current.
+        if flush_late:
             npufuse.flush()
 
     with npufuse.fusion(min_numel=0) as report:

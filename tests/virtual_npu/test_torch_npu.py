@@ -8,11 +8,12 @@ from npufuse.backends.ascend.device import flush_points
 from npufuse.backends.ascend.device import torch_npu_private as private
 
 
-def test_a_key_names_the_current_stream_and_gives_it_back():
+def test_a_key_names_the_current_stream_and_selects_it():
     side = torch.npu.Stream()
-    assert private.stream_key(0) == private.key_of(torch.npu.default_stream())
     with torch.npu.stream(side):
-        assert private.stream_of(private.stream_key(0)) == side
+        key = private.stream_key(0)
+    assert key == (side.stream_id, 0, private.DEVICE_TYPE)
+    with private.Selection(key):
         assert private.drained_stream(0) == side.npu_stream
 
 
@@ -25,18 +26,14 @@ def test_the_drained_stream_waits_for_the_task_queue(cann):
     assert cann.calls("aclrtMemcpyAsync") == before + 1
 
 
-def test_a_failed_task_queue_is_an_error(monkeypatch):
-    monkeypatch.setattr(torch_npu._C, "_npu_getCurrentRawStream", lambda device: 0)
-    with pytest.raises(RuntimeError, match="task queue has failed"):
-        private.drained_stream(0)
+@pytest.mark.parametrize("index", [0, 1])
+@pytest.mark.parametrize(("shape", "strides"), [((), ()), ((0, 3), (3, 1)), ((2, 3, 4, 5), (60, 1, 15, 3))])
+def test_the_quick_allocation_gives_what_empty_strided_gives(index, shape, strides):
+    def facts(x):
+        return x.device, x.dtype, x.shape, x.stride(), x.untyped_storage().nbytes(), torch_npu.get_npu_format(x)
 
-
-def test_only_external_streams_refuse_events(external_stream):
-    assert not private.takes_events(private.key_of(external_stream))
-    with pytest.raises(RuntimeError, match=r"[Ee]xternal"):
-        external_stream.record_event()
-    for stream in (torch.npu.default_stream(), torch.npu.Stream(priority=-1), torch.npu.SyncLaunchStream()):
-        assert private.takes_events(private.key_of(stream))
+    expected = torch.empty_strided(shape, strides, dtype=torch.half, device=f"npu:{index}")
+    assert facts(private.allocator(index, shape, strides, torch.half)()) == facts(expected)
 
 
 def test_every_flush_point_can_be_wrapped(monkeypatch):

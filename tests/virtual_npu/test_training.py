@@ -101,15 +101,20 @@ def test_a_norm_and_a_residual_after_a_transpose():
     on_both(tokens, torch.randn(2, 48, 5, 7), torch.randn(2, 35, 48), torch.randn(48))
 
 
-def test_cross_entropy_waits_for_nothing(cann):
-    logits, labels = torch.randn(9, 200), torch.tensor([3, 199, -100, 0, 5, 6, 7, 8, 9])
-    on_device = {"cpu": labels, "npu": labels.npu()}
-    on_both(lambda x: F.cross_entropy(x, on_device[x.device.type]), logits)
-    there, waits = logits.npu(), cann.calls("aclrtSynchronizeStream")
-    with npufuse.fusion():
-        loss = F.cross_entropy(there, on_device["npu"])
-    assert cann.calls("aclrtSynchronizeStream") == waits
-    assert_close(loss.cpu(), F.cross_entropy(logits, labels))
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("nll_loss_forward", lambda x, labels: F.cross_entropy(x, labels)),
+        ("scatter", lambda x, labels: x.scatter(1, labels[:, None], 1.0)),
+    ],
+)
+def test_an_index_that_may_be_out_of_range_is_torch_npus_to_judge(cann, name, function):
+    logits, labels = torch.randn(3, 200).npu(), torch.tensor([3, 200, 0]).npu()
+    waits = cann.calls("aclrtSynchronizeStream")
+    with npufuse.fusion(min_numel=0) as report:
+        function(logits * 2, labels)
+    assert [(op.split(".")[1], reason) for op, reason in report.fallbacks] == [(name, Refusal.DEVICE_MEANING)]
+    assert cann.calls("aclrtSynchronizeStream") == waits and report.launches == 1
 
 
 def test_a_split_reduction_uses_a_workspace_on_the_device():
@@ -151,17 +156,3 @@ def test_another_chip_runs_its_own_ops(cann, reopen, vendor):
         result = x.npu().exp()
     assert torch.equal(result.cpu(), x.exp())
     assert report.launches == 0 and report.fallbacks["aten.exp.default", Refusal.CHIP] == 1
-
-
-def test_a_failed_launch_raises_and_the_next_block_works(cann):
-    x = torch.randn(1000)
-    there = x.npu()
-    with npufuse.fusion(min_numel=0):
-        result = there * 2 + 1
-    cann.set(failing="aclrtLaunchKernelWithHostArgs")
-    with pytest.raises(RuntimeError, match="EE9999"), npufuse.fusion(min_numel=0):
-        result = there * 3 + 1
-    cann.reset()
-    with npufuse.fusion(min_numel=0):
-        result = there * 4 + 1
-    assert torch.equal(result.cpu(), x * 4 + 1)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from npufuse.ir.expr import Array, Scalar, Value
+from npufuse.ir.expr import Array, Scalar
 from npufuse.ir.prims import DType
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape
@@ -21,13 +21,9 @@ class DeviceTrace(Trace):
         return super().array(shape, dtype, None if self._is_row_major else strides)
 
     def check_indices(self, indices: Array, low: int, high: float, ignored: Scalar | int | None = None) -> None:
-        """A check reads the indices, and so would wait for a device whose own op does not."""
-        if self.conventions.checks_indices:
-            super().check_indices(indices, low, high, ignored)
-
-    def take(self, start: Array, offset: Value, reach: int) -> Value:
-        require(self.conventions.checks_indices, Refusal.DEVICE_MEANING)  # An unchecked index could reach any memory.
-        return super().take(start, offset, reach)
+        """A check would wait for a device whose own op does not, and only that op knows what a bad index gives."""
+        require(self.conventions.checks_indices, Refusal.DEVICE_MEANING)
+        super().check_indices(indices, low, high, ignored)
 
     def lower(self, declaration: Declaration, values: list[Any]) -> Any:
         """`values` has one entry for each parameter of the declared op."""

@@ -18,9 +18,11 @@ struct Binary {
   int device;
   const char* callersImage;  // The real loader keeps this pointer, so the bytes must stay as they are.
   std::string image;
+  bool isLoaded = true;
 };
 
 void run(const Binary& binary, uint32_t blocks, std::string arguments, aclrtPlaceHolderInfo table, Stream& stream) {
+  if (!binary.isLoaded) return void(faults[stream.device] = "the kernel was unloaded before it ran");
   std::vector<NpufuseRange> memory;
   std::vector<uint64_t> words((arguments.size() - table.dataOffset) / 8);
   if (!words.empty()) {
@@ -60,6 +62,14 @@ aclError aclrtBinaryLoadFromData(const void* data, size_t bytes, const aclrtBina
     return fail(ACL_ERROR_INVALID_PARAM, "the magic is that of another kind of kernel");
   auto* image = static_cast<const char*>(data);
   *handle = new Binary{library, currentDevice, image, {image, bytes}};
+  return ACL_SUCCESS;
+}
+
+aclError aclrtBinaryUnLoad(aclrtBinHandle handle) {
+  ENTER();
+  auto* binary = static_cast<Binary*>(handle);
+  if (binary->device != currentDevice) return fail(ACL_ERROR_INVALID_PARAM, "loaded on another device");
+  binary->isLoaded = false;
   return ACL_SUCCESS;
 }
 

@@ -70,8 +70,10 @@ aclError aclrtSynchronizeStream(aclrtStream handle) {
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t) { return aclrtSynchronizeStream(stream); }
 
 aclError aclrtStreamQuery(aclrtStream stream, aclrtStreamStatus* status) {
-  *status = ACL_STREAM_STATUS_COMPLETE;
-  return aclrtSynchronizeStream(stream);
+  ENTER();
+  bool isBusy = setting("streams") == "stay busy" && !static_cast<Stream*>(stream)->tasks.empty();
+  *status = isBusy ? ACL_STREAM_STATUS_NOT_READY : ACL_STREAM_STATUS_COMPLETE;
+  return isBusy ? ACL_SUCCESS : aclrtSynchronizeStream(stream);
 }
 
 aclError aclrtSynchronizeDevice() {

@@ -7,7 +7,7 @@ import threading
 from npufuse import forks
 from npufuse.backends.ascend.device import acl
 from npufuse.backends.ascend.device.installation import describe
-from npufuse.backends.base import Device
+from npufuse.backends.base import BuildError, Device
 from npufuse.refusal import Refusal, Refused
 
 __all__ = ["LENDING_OPS", "describe", "flush_points", "is_capturing", "open_device"]
@@ -52,7 +52,7 @@ def _open(index: int) -> Device | None:
 
         try:
             return Npu(index, installation)
-        except acl.AclError as error:
+        except (acl.AclError, BuildError) as error:
             cause = str(error)
     logger.warning("npufuse leaves every op on npu:%d to torch_npu. %s", index, cause)
     return None

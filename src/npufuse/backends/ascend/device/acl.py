@@ -25,12 +25,6 @@ class LoadOptions(ctypes.Structure):
     _fields_ = (("options", POINTER(LoadOption)), ("numOpt", c_size_t))
 
 
-class Placeholder(ctypes.Structure):
-    """Asks the runtime to write, at one offset of the arguments, the device address of their bytes from another on."""
-
-    _fields_ = (("addrOffset", c_uint32), ("dataOffset", c_uint32))
-
-
 # The parameters of each function. All of these return an error code.
 RUNTIME_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "aclrtGetDeviceInfo": (c_uint32, c_int, POINTER(c_int64)),
@@ -38,6 +32,9 @@ RUNTIME_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "aclrtBinaryGetFunction": (c_void_p, c_char_p, POINTER(c_void_p)),
     # The other launch calls take their arguments in device memory, or need CANN 9.1.
     "aclrtLaunchKernelWithHostArgs": (c_void_p, c_uint32, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t),
+    "aclrtBinaryUnLoad": (c_void_p,),
+    "aclmdlRICaptureGetInfo": (c_void_p, POINTER(c_int), POINTER(c_void_p)),
+    "aclrtStreamQuery": (c_void_p, POINTER(c_int)),
     "aclrtSynchronizeStream": (c_void_p,),
     "aclmdlRICaptureThreadExchangeMode": (POINTER(c_int),),
 }
@@ -97,8 +94,8 @@ def compile_source(source: str, options: Sequence[str]) -> bytes:
         library.aclrtcDestroyProg(byref(program))
 
 
-class Function:
-    """A kernel, loaded on the device that is current. Keep it for good: CANN holds a pointer to its image.
+class LoadedImage:
+    """A kernel, loaded on the device that is current. Keep it until it is unloaded: CANN holds a pointer to its bytes.
 
     The loader also writes that device's addresses into the image, among them the one that cross-core flags go through.
     So each load has a copy of its own, and a mixed kernel needs no hidden argument.
@@ -106,19 +103,17 @@ class Function:
 
     def __init__(self, image: bytes, name: str, magic: int) -> None:
         self._image = ctypes.create_string_buffer(image, len(image))
-        self._handle, binary = c_void_p(), c_void_p()
+        self.function, self._binary = c_void_p(), c_void_p()
         options = LoadOptions(ctypes.pointer(LoadOption(ACL_RT_BINARY_LOAD_OPT_MAGIC, (magic,))), 1)
-        runtime().aclrtBinaryLoadFromData(self._image, len(image), byref(options), byref(binary))
-        runtime().aclrtBinaryGetFunction(binary, name.encode(), byref(self._handle))
+        runtime().aclrtBinaryLoadFromData(self._image, len(image), byref(options), byref(self._binary))
+        try:
+            runtime().aclrtBinaryGetFunction(self._binary, name.encode(), byref(self.function))
+        except AclError:
+            self.unload()
+            raise
 
-    def launch(self, blocks: int, stream: int, arguments: bytes, table: bytes) -> None:
-        """A table travels behind the arguments, and its address on the device replaces the last of them."""
-        whole, placeholder = arguments + table, None
-        if table:  # The runtime may write that address into the caller's buffer.
-            whole = ctypes.create_string_buffer(whole, len(whole))  # type: ignore[assignment]
-            placeholder = byref(Placeholder(len(arguments) - 8, len(arguments)))
-        launch = runtime().aclrtLaunchKernelWithHostArgs
-        launch(self._handle, blocks, stream, None, whole, len(whole), placeholder, bool(table))
+    def unload(self) -> None:
+        runtime().aclrtBinaryUnLoad(self._binary)
 
 
 def wait_for(stream: int) -> None:

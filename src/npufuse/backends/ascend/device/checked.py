@@ -6,8 +6,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
-from torch_npu import npu
-
 from npufuse.backends import cache as disk
 from npufuse.backends.ascend.backend import AscendBackend, AscendProgram
 from npufuse.backends.ascend.cube.backend import CubeBackend
@@ -16,7 +14,7 @@ from npufuse.backends.ascend.device import acl
 from npufuse.backends.ascend.device.examiner import Examiner, Verdict
 from npufuse.backends.ascend.device.installation import LIGHT_HEADER_CANN, Finding, release
 from npufuse.backends.ascend.device.runtime import DeviceRuntime
-from npufuse.backends.ascend.device.torch_npu_private import key_of, selected
+from npufuse.backends.ascend.device.torch_npu_private import Selection, stream_key
 from npufuse.backends.base import BuildError
 from npufuse.ir.cube import CubeKernel
 from npufuse.ir.kernel import Kernel
@@ -36,7 +34,7 @@ class Builder:
         self.device, self._compiler, self._examiner = device, compiler, _examiner(device)
         self._fingerprint = repr((OPTIONS, cann))
         self._header = _LIGHT_HEADER if release(cann) >= LIGHT_HEADER_CANN else _HEADER
-        self._stream = key_of(npu.default_stream(device))
+        self._stream = stream_key(device)  # Any of the device's will do: nothing is launched on it.
 
     def build(self, kernel: Kernel | CubeKernel) -> Any:
         try:
@@ -53,12 +51,10 @@ class Builder:
             )
             if verdict.fault:
                 raise BuildError(f"{verdict.fault}. The kernel cache keeps this verdict until it is cleared.")
-            with selected(self._stream), acl.outside_graph_capture():
+            with Selection(self._stream), acl.outside_graph_capture():
                 runtime.load(verdict.images, compiled)
             return program
-        except BuildError:
-            raise
-        except RuntimeError as error:  # From ACL or from torch_npu.
+        except acl.AclError as error:
             raise BuildError(f"{kernel.name} could not be loaded on npu:{self.device}: {error}") from error
 
     def _examine(self, kernel: Kernel | CubeKernel, sources: list[str]) -> Verdict:

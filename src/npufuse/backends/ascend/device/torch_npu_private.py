@@ -1,70 +1,91 @@
 """Every private name of torch_npu that npufuse uses. The virtual NPU's tests pin what each one does."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import torch
 import torch_npu
 
+from npufuse.ir.view import Shape
+
 StreamKey = tuple[int, int, int]  # A stream's id, its device's index and its device's type.
 
-_EXTERNAL_STREAM = 1 << 30
+DEVICE_TYPE = 20  # c10::DeviceType::PrivateUse1
 
 # torch_npu's Python functions call these by name each time, so wrapping them also covers a function imported earlier.
 FLUSH_POINTS: list[tuple[object, str]] = [
-    *((torch_npu._C, name) for name in ("_npu_setDevice", "_npu_setStream", "_npu_synchronize", "_npu_setOption")),
+    *((torch_npu._C, name) for name in ("_npu_synchronize", "_npu_setOption")),
     (torch_npu._C, "_weak_ref_tensor"),  # Users of graphs keep this alias of a result, and drop the result.
     *(
         (torch_npu.npu.graphs, f"_graph_task_{part}")
         for part in ("group_begin", "group_end", "update_begin", "update_end")
     ),
 ]
-# Taken before capture can wrap them. A build thread that flushed would wait for the flush that is waiting for it.
-_set_device, _set_stream = torch_npu._C._npu_setDevice, torch_npu._C._npu_setStream
+
+_GUARD = "_ZNK7c10_npu4impl12NPUGuardImpl"  # How the names of that class's methods begin.
+_library = ctypes.CDLL(str(Path(torch_npu.__file__).with_name("lib") / "libtorch_npu.so"))
+_current_device: Callable[[], int] = torch_npu._C._npu_getDeviceWithoutSet  # -1 on a thread that has none yet.
+# Identifies a device's current stream, at a fiftieth of the cost of `torch.npu.current_stream`.
+stream_key: Callable[[int], StreamKey] = torch_npu._C._npu_getCurrentStream
 
 
-def stream_key(device: int) -> StreamKey:
-    """Identifies the current stream, at a fiftieth of the cost of `torch.npu.current_stream`."""
-    key: StreamKey = torch_npu._C._npu_getCurrentStream(device)
-    return key
+def queue_functions() -> list[object]:
+    """`OpCommand::RunOpApiV2`, `NPUGuardImpl::getStream` and `NPUStream::stream(bool)`."""
+    string = "NSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
+    return [
+        _library[f"_ZN6at_npu6native9OpCommand10RunOpApiV2ERK{string}RKSt8functionIFivEEb"],
+        _library[f"{_GUARD}9getStreamEN3c106DeviceE"],
+        _library["_ZNK7c10_npu9NPUStream6streamEb"],
+    ]
 
 
-@contextmanager
-def selected(key: StreamKey) -> Iterator[StreamKey]:
-    """Makes a stream and its device current without a flush, and yields the stream that was current on that device."""
-    device, previous_device = key[1], torch_npu._C._npu_getDeviceWithoutSet()
-    if previous_device != device:
-        _set_device(device)
-    previous = stream_key(device)
-    try:
-        _set_stream(*key)
-        yield previous
-    finally:
-        _set_stream(*previous)
-        if previous_device not in (device, -1):
-            torch_npu._C._npu_maybeExchangeDevice(previous_device)  # It opens no context on a device that has none.
+def ordering_methods() -> list[object]:
+    """The methods of `NPUGuardImpl` that record an event or wait. The first releases lack the two for streams."""
+    always = "6recordEPPvRKN3c106StreamEaNS4_9EventFlagE", "5blockEPvRKN3c106StreamE", "17synchronizeDeviceEa"
+    later = "11queryStreamERKN3c106StreamE", "17synchronizeStreamERKN3c106StreamE"
+    return [_library[_GUARD + name] for name in (*always, *(n for n in later if hasattr(_library, _GUARD + n)))]
 
 
-def key_of(stream: torch.Stream) -> StreamKey:
-    return stream.stream_id, stream.device_index, stream.device_type
+def device_guard_address() -> int:
+    """Of the one `NPUGuardImpl`, through which PyTorch's C++ reaches an NPU's streams and events."""
+    registry = (ctypes.c_size_t * (DEVICE_TYPE + 1)).in_dll(_library, "_ZN3c104impl26device_guard_impl_registryE")
+    return int(registry[DEVICE_TYPE])
 
 
-def stream_of(key: StreamKey) -> torch.Stream:
-    stream: torch.Stream = torch_npu.npu.Stream(stream_id=key[0], device_index=key[1], device_type=key[2])
-    return stream
+class Selection:
+    """A context in which a stream and its device are current."""
+
+    def __init__(self, key: StreamKey) -> None:
+        self._key = key
+
+    def __enter__(self) -> None:
+        device, self._previous_device = self._key[1], _current_device()
+        if self._previous_device != device:
+            torch_npu._C._npu_setDevice(device)
+        self._previous = stream_key(device)
+        if self._previous != self._key:
+            torch_npu._C._npu_setStream(*self._key)
+
+    def __exit__(self, *_: object) -> None:
+        if self._previous != self._key:
+            torch_npu._C._npu_setStream(*self._previous)
+        if self._previous_device not in (self._key[1], -1):
+            torch_npu._C._npu_maybeExchangeDevice(self._previous_device)  # It opens no context where there is none.
 
 
-def takes_events(key: StreamKey) -> bool:
-    """torch_npu refuses to record or wait for an event on a stream that another library made."""
-    return not key[0] & _EXTERNAL_STREAM
+def allocator(device: int, shape: Shape, strides: Shape, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """From 2.13 on, torch_npu can allocate on the current device without the dispatcher, in half the time."""
+    general = partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device("npu", device))
+    direct = getattr(torch_npu._C, "_empty_strided_npu", None)
+    if direct is None:
+        return general
+    shape, strides = tuple(shape), tuple(strides)
+    return lambda: direct(shape, strides, dtype) if _current_device() == device else general()
 
 
 def drained_stream(device: int) -> int:
-    """The current stream's ACL handle, once the current device's task queue has submitted all that it holds.
-
-    torch_npu submits its ops from a second thread, so a launch on a handle from earlier would overtake them.
-    """
+    """The current stream's ACL handle, once the task queue has submitted all that it holds."""
     handle: int = torch_npu._C._npu_getCurrentRawStream(device)
-    if not handle:  # ACL would take a null handle to mean its own default stream.
-        raise RuntimeError("torch_npu's task queue has failed, so a kernel cannot be ordered after it")
     return handle
