@@ -61,7 +61,7 @@ CONTENDERS: dict[str, tuple[Wrap, Wrap]] = {
 
 def main() -> None:
     cann = ctypes.CDLL("libascendcl.so")
-    cann.virtualSkipKernels()
+    cann.virtualIdle(True)
 
     def launches() -> int:
         torch.npu.synchronize()

@@ -9,7 +9,7 @@ import torch_npu
 from virtual_npu.vendor import computing
 
 from npufuse.backends.ascend import device
-from npufuse.backends.ascend.device import shim
+from npufuse.backends.ascend.device import examiner, shim
 from npufuse.backends.ascend.simulator import host
 
 
@@ -30,6 +30,15 @@ class Cann:
 
     def calls(self, function):
         return self._library.virtualCalls(function.encode())
+
+    def launches(self):
+        """Those of npufuse and of torch_npu's ops so far."""
+        torch.npu.synchronize()
+        return self.calls("aclrtLaunchKernelWithHostArgs") + self._library.virtualOps()
+
+    def idle(self, value):
+        torch.npu.synchronize()
+        self._library.virtualIdle(value)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -73,6 +82,23 @@ def reopen(monkeypatch):
 @pytest.fixture
 def empty_cache(monkeypatch, tmp_path, reopen):
     monkeypatch.setenv("NPUFUSE_CACHE_DIR", str(tmp_path / "kernels"))
+
+
+@pytest.fixture
+def idle_device(cann, empty_cache, monkeypatch):
+    """The device computes nothing, and kernels are rendered but not compiled. For counts of launches and of bytes.
+
+    The test must use shapes that no other test does, since those calls keep its hollow kernels.
+    """
+    monkeypatch.setattr(examiner.Examiner, "examine", lambda _, kernel, sources, options: hollow(sources))
+    cann.idle(True)
+    yield
+    cann.idle(False)
+    torch.npu.empty_cache()
+
+
+def hollow(sources):
+    return examiner.Verdict([b"hollow"] * len(sources), None)
 
 
 @pytest.fixture

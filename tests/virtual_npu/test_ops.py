@@ -40,6 +40,66 @@ def test_swiglu_of_an_odd_size_is_left_to_torch_npu():
     assert (report.launches, report.ops_eager) == (0, 1)
 
 
+def rms_norm_on_the_host(x, weight):
+    return F.rms_norm(x.float(), weight.shape, weight.float(), 1e-3).to(x.dtype)
+
+
+def rotary_on_the_host(x, cos, sin):
+    cos, sin, wide = cos.to(x.dtype).float(), sin.to(x.dtype).float(), x.float()
+    first, second = wide.chunk(2, -1)
+    return (wide * cos + torch.cat((-second, first), -1) * sin).to(x.dtype)
+
+
+F32, BF16 = torch.float32, torch.bfloat16
+FUSED_BY_THE_VENDOR = {
+    "rms_norm": (lambda x, weight: torch_npu.npu_rms_norm(x, weight, 1e-3)[0], rms_norm_on_the_host),
+    "rotary_mul": (torch_npu.npu_rotary_mul, rotary_on_the_host),
+    "swiglu": (torch_npu.npu_swiglu, npufuse.swiglu),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "operands"),
+    [
+        ("rms_norm", [((3, 5, 2, 24), BF16), ((2, 24), F32)]),
+        ("rotary_mul", [((2, 3, 5, 32), F32), ((1, 1, 5, 32), F32), ((1, 1, 5, 32), F32)]),
+        ("rotary_mul", [((1, 1, 5, 32), BF16), ((1, 1, 5, 32), F32), ((1, 1, 5, 32), F32)]),
+        ("swiglu", [((7, 64), BF16)]),
+    ],
+)
+def test_the_vendors_fused_ops_and_their_backwards(name, operands):
+    def results(function, inputs):
+        y = function(*(x.requires_grad_() for x in inputs))
+        return y, *torch.autograd.grad(y, inputs, y.detach())
+
+    theirs, reference = FUSED_BY_THE_VENDOR[name]
+    hosts = [torch.randn(shape).to(dtype) for shape, dtype in operands]
+    found, report = fused(lambda *inputs: results(theirs, inputs), *hosts)
+    assert report.launches and not report.fallbacks
+    assert_close(found, results(reference, hosts), check_device=False)
+
+
+def test_the_vendors_fused_ops_give_its_dtypes_shapes_and_strides(idle_device):
+    def layouts():
+        npu, x = torch.ops.npu, torch.empty(2, 7, 3, 48, dtype=BF16, device="npu").transpose(1, 2)
+        table, weight = torch.empty(1, 1, 7, 48, device="npu"), x.new_empty(48)
+        y, scale = npu.npu_rms_norm(x, weight)
+        results = [y, scale, *npu.npu_rms_norm_backward(x, x, weight, scale), npu.npu_rotary_mul(x, table, table)]
+        results += [*npu.npu_rotary_mul_backward(x, x, table, table), npu.npu_swiglu_backward(x[..., :24], x)]
+        return [(each.dtype, each.shape, each.stride()) for each in results]
+
+    found, report = fused(layouts)
+    assert found == layouts() and report.ops_fused == 5 and not report.fallbacks
+
+
+def test_by_default_a_fused_op_of_the_vendor_is_taken_only_to_join_its_neighbour(idle_device):
+    x, weight = torch.empty(4096, 1040, dtype=BF16, device="npu"), torch.empty(1040, dtype=BF16, device="npu")
+    with npufuse.fusion() as report:
+        _results = torch_npu.npu_rms_norm(x, weight), torch_npu.npu_rms_norm(x + x, weight)
+    assert dict(report.fallbacks) == {("npu.npu_rms_norm.default", Refusal.ALONE): 1}
+    assert (report.launches, report.ops_fused) == (1, 2)
+
+
 def test_dtype_cast_and_its_backward():
     x, seed = torch.randn(9, 50), torch.randn(9, 50).half()
 

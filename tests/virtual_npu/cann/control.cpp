@@ -15,6 +15,7 @@ namespace npu {
 // Shared state is never destroyed, because torch_npu calls in from its own destructors.
 std::recursive_mutex& mutex = *new std::recursive_mutex;
 thread_local int currentDevice = -1;
+bool isIdling = false;
 
 static auto& calls = *new std::map<std::string, int>;
 static thread_local std::string recentError;
@@ -65,6 +66,9 @@ extern "C" void virtualSet(const char* name, const char* value) {
   snprintf(entry.name, sizeof entry.name, "%s", name);
   snprintf(entry.value, sizeof entry.value, "%s", value);
 }
+
+// Unlike a setting, this leaves the process that tests new kernels as it is.
+extern "C" void virtualIdle(bool value) { isIdling = value; }
 
 extern "C" int virtualCalls(const char* function) {
   std::lock_guard held(mutex);

@@ -40,12 +40,7 @@ void run(const Binary& binary, uint32_t blocks, std::string arguments, aclrtPlac
     faults[stream.device] = message;
 }
 
-bool skipsKernels = false;
-
 }  // namespace
-
-// For timing the host alone. Unlike a setting, this leaves the process that tests new kernels as it is.
-extern "C" void virtualSkipKernels() { skipsKernels = true; }
 
 aclError aclrtBinaryLoadFromData(const void* data, size_t bytes, const aclrtBinaryLoadOptions* options,
                                  aclrtBinHandle* handle) {
@@ -53,6 +48,8 @@ aclError aclrtBinaryLoadFromData(const void* data, size_t bytes, const aclrtBina
   if (currentDevice < 0) return fail(ACL_ERROR_RT_CONTEXT_NULL, "this thread has no device");
   if (!options || options->numOpt != 1 || options->options->type != ACL_RT_BINARY_LOAD_OPT_MAGIC)
     return fail(ACL_ERROR_INVALID_PARAM, "the binary's magic is not given");
+  auto* image = static_cast<const char*>(data);
+  if (isIdling) return *handle = new Binary{nullptr, currentDevice, image, {}}, ACL_SUCCESS;
   int file = memfd_create("kernel", MFD_CLOEXEC);  // Stays open, since dlopen tells libraries apart by path.
   if (write(file, data, bytes) != ssize_t(bytes)) return fail(ACL_ERROR_RT_MEMORY_ALLOCATION, "out of memory");
   void* library = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
@@ -60,7 +57,6 @@ aclError aclrtBinaryLoadFromData(const void* data, size_t bytes, const aclrtBina
   bool isMixed = *static_cast<bool*>(dlsym(library, "isMixed"));
   if (options->options->value.magic != (isMixed ? ACL_RT_BINARY_MAGIC_ELF_AICORE : ACL_RT_BINARY_MAGIC_ELF_VECTOR_CORE))
     return fail(ACL_ERROR_INVALID_PARAM, "the magic is that of another kind of kernel");
-  auto* image = static_cast<const char*>(data);
   *handle = new Binary{library, currentDevice, image, {image, bytes}};
   return ACL_SUCCESS;
 }
@@ -75,7 +71,7 @@ aclError aclrtBinaryUnLoad(aclrtBinHandle handle) {
 
 aclError aclrtBinaryGetFunction(const aclrtBinHandle handle, const char* name, aclrtFuncHandle* function) {
   ENTER();
-  if (!dlsym(static_cast<Binary*>(handle)->library, ("exported_" + std::string(name)).c_str()))
+  if (!isIdling && !dlsym(static_cast<Binary*>(handle)->library, ("exported_" + std::string(name)).c_str()))
     return fail(ACL_ERROR_INVALID_PARAM, dlerror());
   *function = handle;
   return ACL_SUCCESS;
@@ -96,6 +92,6 @@ aclError aclrtLaunchKernelWithHostArgs(aclrtFuncHandle function, uint32_t blocks
   aclrtPlaceHolderInfo table = count ? *placeholders : aclrtPlaceHolderInfo{0, uint32_t(bytes)};
   if (count > 1 || table.dataOffset > bytes || table.addrOffset + 8 > table.dataOffset)
     return fail(ACL_ERROR_INVALID_PARAM, "the placeholder is out of range");
-  if (!skipsKernels) stream->submit([=] { run(*binary, blocks, copy, table, *stream); });
+  if (!isIdling) stream->submit([=] { run(*binary, blocks, copy, table, *stream); });
   return ACL_SUCCESS;
 }

@@ -12,7 +12,7 @@ std::map<uintptr_t, Allocation>& npu::allocations = *new std::map<uintptr_t, All
 
 static aclError allocate(void** pointer, size_t bytes, int device) {
   if (posix_memalign(pointer, 512, bytes)) return fail(ACL_ERROR_RT_MEMORY_ALLOCATION, "out of memory");
-  memset(*pointer, 0xff, bytes);  // NaN in every float type.
+  if (!isIdling) memset(*pointer, 0xff, bytes);  // NaN in every float type.
   allocations[reinterpret_cast<uintptr_t>(*pointer)] = {bytes, device};
   return ACL_SUCCESS;
 }

@@ -68,7 +68,7 @@ int aclnnInplaceCopyGetWorkspaceSize(Tensor* target, Tensor* source, uint64_t* b
 
 int aclnnInplaceCopy(void*, uint64_t, Copy* executor, npu::Stream* stream) {
   ENTER();
-  stream->submit(*executor);
+  if (!npu::isIdling) stream->submit(*executor);
   delete executor;
   return 0;
 }

@@ -46,6 +46,9 @@ extern thread_local int currentDevice;
 // The rule that a kernel broke. As on a device, that stops every stream of this process there, for good.
 extern std::map<int, std::string>& faults;
 
+// While this is set, nothing is computed and new memory is not touched, so a large model costs only the host's time.
+extern bool isIdling;
+
 // What a test has set with `virtualSet`, or `otherwise`.
 std::string setting(const std::string& name, const std::string& otherwise = "");
 aclError fail(aclError code, const std::string& message);
