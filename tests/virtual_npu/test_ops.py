@@ -138,6 +138,21 @@ def test_matmul_stays_pending_between_kernels(vendor):
     assert (report.launches, report.gemms, sum(report.flushes.values())) == (2, 1, 1)
 
 
+@pytest.mark.parametrize("kind", ["linear", "linear on a strided batch", "batched"])
+def test_matmul_and_its_backward_stay_in_one_graph(vendor, kind):
+    def gradients(x, weight, seed):
+        x, weight = x.requires_grad_(), weight.requires_grad_()
+        left = x.transpose(0, 1) if "strided" in kind else x
+        (left @ weight.mT).backward(seed)
+        return x.grad, weight.grad
+
+    hosts = [torch.randn(3, 3, 20), torch.randn(*[3] * (kind == "batched"), 12, 20), torch.randn(3, 3, 12)]
+    found, report = fused(gradients, *hosts)
+    assert_close(found, gradients(*hosts), check_device=False, check_stride=True)
+    assert report.gemms >= 2 and not report.fallbacks and report.ops_fused >= 0
+    assert kind != "linear" or report.launches == 0  # The weight's gradient needs no transposing copy.
+
+
 def test_a_product_of_views_leaves_their_storages_descriptions_alone():
     """torch_npu keeps a shape and a format beside each storage, and `npu_combine_tensors` goes by them."""
     x = torch.randn(2, 3, 8, 16).npu()
@@ -175,7 +190,7 @@ def test_a_miscompiled_cube_kernel_is_set_aside(cann, cann_9_1, empty_cache, ven
 @pytest.mark.parametrize(
     ("name", "function"),
     [
-        ("matmul_backward", lambda x: aten.matmul_backward(x, x, x, [True, True])),
+        ("matmul_backward", lambda x: aten.matmul_backward(x[None], x, x[None], [True, True])),
         ("native_dropout", F.dropout),
         ("bmm.dtype", lambda x: torch.bmm(x[None], x[None], torch.float32)),
         ("scaled_dot_product_attention", lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3)),

@@ -35,7 +35,8 @@ def training_step(config, tokens):
     ids = torch.randint(config.vocab_size, (1, tokens)).npu()
 
     def step():
-        model(ids, labels=ids, use_cache=False).loss.backward()
+        # With no mask given, the model would branch on a value that the device has not computed.
+        model(ids, {"full_attention": None}, labels=ids, use_cache=False).loss.backward()
         model.zero_grad()
 
     return step
@@ -43,10 +44,10 @@ def training_step(config, tokens):
 
 def test_qwen3_with_the_vendors_ops_takes_far_fewer_launches(cann, vendors_ops):
     sizes = {"hidden_size": 256, "intermediate_size": 704, "vocab_size": 1008, "head_dim": 64}
-    step = training_step(Qwen3Config(num_hidden_layers=4, num_attention_heads=4, num_key_value_heads=2, **sizes), 136)
+    config = Qwen3Config(num_hidden_layers=4, num_attention_heads=4, num_key_value_heads=2, **sizes)
+    step = training_step(config, 136)
     counts = [cann.launches()]
     for run in (step, npufuse.fusion(min_numel=0)(step)):
         run()
         counts.append(cann.launches())
-    print(counts[2] - counts[1], counts[1] - counts[0], run.report)
     assert counts[2] - counts[1] <= 0.65 * (counts[1] - counts[0])

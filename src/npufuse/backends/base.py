@@ -40,8 +40,8 @@ class Program(Protocol):
     def bind_jobs(self, geometries: Sequence[Geometry]) -> Launch:
         """As `bind`, for 2 to `Limits.max_jobs` uses, none of which touches what another stores.
 
-        The launch takes the jobs' addresses one job after another, and their scalars likewise. Only a pointwise kernel
-        is given several jobs.
+        The launch takes the jobs' addresses one job after another, and their scalars likewise. A kernel that reduces
+        is given several jobs only under `Limits.reducing_jobs`.
         """
 
 

@@ -179,6 +179,8 @@ class Limits:
     transposes: bool = False  # Whether operands may be dense along a second axis instead of the last.
     take: frozenset[DType] = frozenset()  # The types that the offset of a `take` can have.
     max_jobs: int = 1  # The independent uses of one kernel that a launch can hold.
+    reducing_jobs: bool = False  # Whether that goes for kernels that reduce, too. Never for those with column sums.
+    transposes_products: bool = False  # Whether the vendor's GEMM may be asked for a product's transpose instead.
     max_matrix_side: int = 2**31 - 1  # The longest dense side of a matrix in a product.
     max_column_sums: int = 0  # They also count as stores.
     # Whether a row of this length fits beside a kernel's column sums. The scheduler makes them only where it does.

@@ -43,7 +43,7 @@ def _restored(operand: Array, rank: int) -> View:
     return view._replace(shape=(*batch, *operand.shape[-2:]), strides=(*strides, *operand.strides[-2:]))
 
 
-def _stacked(view: View) -> View | None:
+def stacked(view: View) -> View | None:
     """The matrices of a batch as one tall matrix, if their rows are evenly spaced."""
     rows = [(size, stride) for size, stride in zip(view.shape[:-1], view.strides, strict=False) if size > 1]
     if any(outer != size * stride for (_, outer), (size, stride) in pairwise(rows)):
@@ -60,7 +60,7 @@ def matmul(trace: Trace, left: Array, right: Array) -> Array:
     shape = (*broadcast(a.shape[:-2], b.shape[:-2]), *result.shape[-2:])
     product = result if shape == result.shape else trace.array(shape, result.dtype)
 
-    tall, store = _stacked(a), _stacked(product.view)
+    tall, store = stacked(a), stacked(product.view)
     if len(shape) > 2 and prod(b.shape[:-2]) == 1 and tall and store:
         trace.product(store, (tall, b._replace(shape=b.shape[-2:], strides=b.strides[-2:])))
     else:

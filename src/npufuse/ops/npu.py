@@ -4,6 +4,7 @@ As in the vendor's kernels, each computes in float32 and rounds its results once
 """
 
 import functools
+from collections.abc import Sequence
 
 import torch
 
@@ -14,6 +15,7 @@ from npufuse.ir.trace import Trace
 from npufuse.lowering import registry
 from npufuse.lowering.infer import from_torch, require, shared_float, strides_like
 from npufuse.ops.gated import halves
+from npufuse.ops.matmul import matmul, stacked
 from npufuse.ops.named import lower_swiglu
 from npufuse.ops.norm import parameter_dtype
 from npufuse.refusal import Refusal
@@ -27,6 +29,7 @@ def declare() -> None:
     npu = torch.ops.npu
     casts = npu._npu_dtype_cast.default, npu._npu_dtype_cast_backward.default
     registry.declare(*casts, dtypes=EVERY_DTYPE, is_pointwise=True)(dtype_cast)
+    registry.declare(torch.ops.aten.matmul_backward.default, is_vendor=True)(matmul_backward)
     registry.declare(npu.npu_swiglu.default)(lower_swiglu)
     # The vendor has fused these already, so by default they are taken only to join the call that makes their operand.
     for op, lower in (
@@ -43,6 +46,30 @@ def dtype_cast(trace: Trace, x: Array, dtype: torch.dtype) -> Array:
     """A cast gives a contiguous tensor, and a cast to the same dtype is a clone."""
     target = from_torch(dtype)
     return trace.result(x, target, strides_like(x) if target is x.dtype else None)
+
+
+def matmul_backward(
+    trace: Trace, grad: Array, left: Array, right: Array, wanted: Sequence[bool]
+) -> tuple[Array | None, Array | None]:
+    """Only an NPU calls this, where `matmul` is one op. As two products of the graph, it forces no flush."""
+    is_linear = len(right.shape) == 2
+    require(len(left.shape) >= 2 and (is_linear or left.shape[:-2] == right.shape[:-2]), Refusal.MATRIX_SHAPE)
+    require(len(right.shape) >= 2 and grad.shape == (*left.shape[:-1], right.shape[-1]) and any(wanted))
+    of_left = matmul(trace, grad, _transposed(right)) if wanted[0] else None
+    if wanted[1] and is_linear:
+        left, grad = _as_matrix(trace, left), _as_matrix(trace, grad)
+    return of_left, matmul(trace, _transposed(left), grad) if wanted[1] else None
+
+
+def _transposed(x: Array) -> Array:
+    shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (x.shape, x.strides))
+    return Array(x.view._replace(shape=shape, strides=strides))
+
+
+def _as_matrix(trace: Trace, x: Array) -> Array:
+    """Its rows in one matrix, copied if they are not evenly spaced."""
+    view = stacked(x.view)
+    return Array(view) if view else _as_matrix(trace, trace.write(trace.array(x.shape, x.dtype), x))
 
 
 def swiglu_backward(trace: Trace, grad: Array, x: Array, dim: int) -> Array:

@@ -4,7 +4,10 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 
 from npufuse.ir.kernel import Kernel, Limits
-from npufuse.schedule.steps import Step
+from npufuse.schedule.steps import Step, traffic
+
+# A job that runs later keeps its inputs longer. That pays only if it takes about as long as a launch.
+MAX_DELAYED_BYTES = 4 << 20
 
 
 def join_jobs(
@@ -12,24 +15,43 @@ def join_jobs(
 ) -> list[Step]:
     """A step moves up to the latest launch of its kernel, if all that it needs has run before that launch.
 
+    Failing that, a launch of small reductions moves down to the step, if nothing has needed it yet.
     `prerequisites` has, for each step, the steps that it must follow.
     """
-    launches: list[list[Step]] = []
+    launches: list[list[int]] = []  # The positions of each one's steps. One that has moved down leaves none.
     homes: list[int] = []  # For each step, the launch that it is in.
     latest: dict[Kernel, int] = {}
-    for step, earlier in zip(steps, prerequisites, strict=True):
-        home = len(launches)
-        if isinstance(step.kernel, Kernel) and not any(step.kernel.reduced):
-            candidate = latest.get(step.kernel, -1)
-            is_free = candidate > max([homes[at] for at in earlier], default=-1)
-            if is_free and len(launches[candidate]) < limits.max_jobs and may_move(step):
-                home = candidate
-            latest[step.kernel] = home
+    needed: set[int] = set()  # The launches that some step must follow.
+    for position, (step, earlier) in enumerate(zip(steps, prerequisites, strict=True)):
+        home, jobs, kernel = len(launches), [position], step.kernel
+        needed.update(before := [homes[at] for at in earlier])
+        if isinstance(kernel, Kernel) and _takes_jobs(kernel, limits):
+            candidate = latest.get(kernel)
+            if candidate is not None and len(launches[candidate]) < limits.max_jobs and may_move(step):
+                if candidate > max(before, default=-1):
+                    home = candidate
+                elif (
+                    any(kernel.reduced)
+                    and candidate not in needed
+                    and all(_is_small(steps[at]) for at in launches[candidate])
+                ):
+                    jobs, launches[candidate] = launches[candidate] + jobs, []
+            latest[kernel] = home
         if home == len(launches):
             launches.append([])
-        launches[home].append(step)
+        launches[home] += jobs
         homes.append(home)
-    return [jobs[0] if len(jobs) == 1 else _joined(jobs) for jobs in launches]
+        for job in jobs:
+            homes[job] = home
+    return [_joined([steps[at] for at in jobs]) if jobs[1:] else steps[jobs[0]] for jobs in launches if jobs]
+
+
+def _takes_jobs(kernel: Kernel, limits: Limits) -> bool:
+    return not any(kernel.reduced) or (limits.reducing_jobs and not kernel.column_sums)
+
+
+def _is_small(step: Step) -> bool:
+    return traffic(step.parts[0]) <= MAX_DELAYED_BYTES
 
 
 def _joined(jobs: list[Step]) -> Step:

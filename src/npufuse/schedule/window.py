@@ -20,6 +20,7 @@ from npufuse.schedule.inline import inline
 from npufuse.schedule.lanes import lengthen_lanes
 from npufuse.schedule.partition import partition
 from npufuse.schedule.steps import Step, Work, additions, places_of, traffic, views_of
+from npufuse.schedule.transposed_products import transpose_products
 
 
 class Target(NamedTuple):
@@ -37,6 +38,8 @@ class Fused(NamedTuple):
 
 def fuse(graph: Graph, unwritten: Collection[int], target: Target) -> Fused:
     """`unwritten` has the fresh buffers that no earlier window has used."""
+    if target.limits.transposes_products:
+        graph = transpose_products(graph, unwritten)
     while True:
         nodes = inline(graph, target.limits, target.costs)
         fused = _fuse(nodes, graph, unwritten, target)

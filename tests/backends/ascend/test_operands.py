@@ -129,6 +129,20 @@ def test_jobs_of_any_sizes_share_one_launch(seed):
     assert len(counts) == 1
 
 
+@pytest.mark.parametrize("pattern", ["row", "column"])
+def test_jobs_that_reduce_share_one_launch(pattern):
+    kernel = random_kernel(0, pattern, LIMITS)
+    sizes = [random_sizes(0, kernel.rank, numel) for numel in (300, 1, 3000, 300)]
+    assert check_jobs(BACKEND.build(kernel), kernel, [layout(kernel, each) for each in sizes]) == 1
+
+
+def test_a_job_that_is_split_among_cores_has_launches_of_its_own():
+    builder = Builder("r")
+    builder.output(builder.op("reduce_max", builder.op("mul", builder.input(F32, "1"), builder.scalar(F32))), "0")
+    kernel = builder.kernel()
+    assert check_jobs(BACKEND.build(kernel), kernel, [layout(kernel, (size,)) for size in (50, 1 << 20, 70)]) == 3
+
+
 def test_jobs_that_overflow_one_table_take_more_launches():
     builder = Builder("k")
     builder.output(builder.op("mul", builder.input(F32, "1"), builder.scalar(F32)), "1")

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import Protocol
+from math import prod
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -17,6 +18,7 @@ from npufuse.ir.kernel import Geometry, Kernel
 from npufuse.ir.view import extent
 
 Ranges = Iterable[tuple[int, int]]  # Each is an address and a length in bytes.
+T = TypeVar("T")
 
 
 class Binary(Protocol):
@@ -107,8 +109,25 @@ class AscendProgram:
         return partial_rows.around(launch, self._closing.bind(partial_rows.geometry, cores=cores), runtime.workspace)
 
     def bind_jobs(self, geometries: Sequence[Geometry], *, cores: int | None = None) -> Launch:
+        planned = jobs.plan(self._body, self._footprint, geometries, cores or self._runtime.vector_cores)
+        shared = [at for at, job in enumerate(planned) if job]
+        launches = [([at], self.bind(geometries[at], cores=cores)) for at, job in enumerate(planned) if not job]
+        if shared:
+            launches.append((shared, self._bind_tables(list(filter(None, planned)), [geometries[at] for at in shared])))
+        if len(launches) == 1:
+            return launches[0][1]
+        operand_count, scalar_count = len(self._body.kernel.operands), len(self._body.kernel.scalars)
+
+        def launch(addresses: Sequence[int], scalars: Sequence[float]) -> int:
+            return sum(
+                run(_of(own, addresses, operand_count), _of(own, scalars, scalar_count)) for own, run in launches
+            )
+
+        return launch
+
+    def _bind_tables(self, planned: Sequence[jobs.Job], geometries: Sequence[Geometry]) -> Launch:
         body, binary = self._body, self._binary
-        tables = list(jobs.tables(body, self._footprint, geometries, cores or self._runtime.vector_cores))
+        tables = list(jobs.tables(body, planned, [prod(geometry.sizes) for geometry in geometries]))
         lengths = [length for geometry in geometries for length in self._lengths(geometry)]
         unused = bytes(8 * (sum(map(len, parameters.declarations(body.kernel))) + 1))
 
@@ -131,3 +150,8 @@ class AscendProgram:
                 yield from ((addresses[first + operand], lengths[first + operand]) for operand in operands)
 
         return of(self._loaded), of(self._stored)
+
+
+def _of(positions: list[int], values: Sequence[T], count: int) -> list[T]:
+    """The values of the jobs at these positions, where each job has `count` of them."""
+    return [value for at in positions for value in values[at * count : (at + 1) * count]]

@@ -66,6 +66,8 @@ LIMITS = Limits(
     # Only the scalar unit can give a transfer its address, so each index would be a stall and a transfer of its own.
     take=frozenset(),
     max_jobs=1024,
+    reducing_jobs=True,
+    transposes_products=True,
     max_matrix_side=65280,
     max_column_sums=4,  # Each keeps a tile on chip.
     holds_row=_holds_row,

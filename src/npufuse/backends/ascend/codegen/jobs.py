@@ -1,4 +1,4 @@
-"""Lays many independent uses of one pointwise kernel out in the table that prelude/jobs.h reads.
+"""Lays many independent uses of one kernel out in the table that prelude/jobs.h reads.
 
 Each job gets blocks in proportion to its size. There are more blocks than cores, and a core that finishes one is given
 the next.
@@ -21,11 +21,13 @@ MAX_TABLE_BYTES = 32 << 10
 _ROUNDS = 4  # Blocks for each core. More of them even the cores out, but each has to fill its pipeline.
 _WORD = 8
 
+Job = tuple[int, bytes]  # Its number of blocks, and the parameters that follow from its geometry.
+
 
 class Table:
-    """One launch, of consecutive jobs from number `first` on. Each is given as its blocks and its parameters."""
+    """One launch, of consecutive jobs from number `first` on."""
 
-    def __init__(self, body: Body, first: int, jobs: Sequence[tuple[int, bytes]], sizes: Sequence[int]) -> None:
+    def __init__(self, body: Body, first: int, jobs: Sequence[Job], sizes: Sequence[int]) -> None:
         operands, scalars = len(body.kernel.operands), len(body.kernel.scalars)
         self.blocks = sum(blocks for blocks, _ in jobs)
         self._addresses = slice(first * operands, (first + len(jobs)) * operands)
@@ -52,19 +54,21 @@ class Table:
         return self._head + self._pack(*addresses[self._addresses], *scalars[self._scalars])
 
 
-def tables(body: Body, footprint: Footprint, geometries: Sequence[Geometry], cores: int) -> Iterator[Table]:
-    kernel = body.kernel
-    sizes = [prod(geometry.sizes) for geometry in geometries]
-    block_size = divide_up(sum(sizes), cores * _ROUNDS)
+def plan(body: Body, footprint: Footprint, geometries: Sequence[Geometry], cores: int) -> list[Job | None]:
+    """None stands for a reduction that is best split among cores, which takes launches of its own."""
+    block_size = divide_up(sum([prod(geometry.sizes) for geometry in geometries]), cores * _ROUNDS)
 
     @cache
-    def plan(geometry: Geometry) -> tuple[int, bytes]:
-        share = divide_up(prod(geometry.sizes), block_size)
-        (launch,) = parameters.launches(body, geometry, choose_tiling(body, footprint, geometry, share, False))
-        return launch
+    def job(geometry: Geometry) -> Job | None:
+        tiling = choose_tiling(body, footprint, geometry, divide_up(prod(geometry.sizes), block_size), False)
+        return parameters.launches(body, geometry, tiling)[0] if tiling.parts == 1 else None
 
-    jobs = [plan(geometry) for geometry in geometries]
-    first, nbytes, seen = 0, 0, set[tuple[int, bytes]]()
+    return list(map(job, geometries))
+
+
+def tables(body: Body, jobs: Sequence[Job], sizes: Sequence[int]) -> Iterator[Table]:
+    kernel = body.kernel
+    first, nbytes, seen = 0, 0, set[Job]()
     for index, job in enumerate(jobs):
         own, record = _WORD * (job[0] + len(kernel.operands) + len(kernel.scalars)), _WORD + len(job[1])
         if nbytes + own + record > MAX_TABLE_BYTES:

@@ -34,7 +34,7 @@ def numbers(kernel: Kernel) -> list[list[str]]:
 
 def takes_jobs(kernel: Kernel) -> bool:
     """Whether it has one last parameter: the address of a table of jobs, or 0."""
-    return not kernel.reduced_mask
+    return not kernel.column_sums
 
 
 def per_call_layout(kernel: Kernel) -> struct.Struct:

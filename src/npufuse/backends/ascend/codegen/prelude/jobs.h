@@ -1,4 +1,4 @@
-// One launch may run many independent jobs of a pointwise kernel. Each block then finds its parameters in a table.
+// One launch may run many independent jobs of one kernel. Each block then finds its parameters in a table.
 
 // The table starts with one word for each block. Its four 16-bit fields give the block's number within its job, and the
 // words at which that job's addresses, scalars and other parameters start.
