@@ -16,7 +16,7 @@ PRELUDE = """
 #include <cstddef>
 #include <tuple>
 #include <type_traits>
-#include "acl/acl_rt.h"
+#include "acl/acl.h"
 template <class... Parameters> std::tuple<Parameters...> parameters(aclError (*)(Parameters...));
 #define PARAMETERS(function) decltype(parameters(function))
 #define PARAMETER(function, index) std::tuple_element_t<index, PARAMETERS(function)>
@@ -54,7 +54,7 @@ def signature_claims():
 
 def test_constants_layouts_and_signatures_match():
     constants = [f"{name} == {value}" for name, value in vars(acl).items() if name.startswith("ACL_")]
-    assert len(constants) == 5
+    assert len(constants) == 6
     assert complaints(*constants, *layout_claims(), *signature_claims()) == ""
 
 

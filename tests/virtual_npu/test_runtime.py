@@ -9,7 +9,7 @@ from virtual_npu.samples import bound_scale, row_sum, scale
 
 from npufuse.backends import cache
 from npufuse.backends.ascend.device import open_device
-from npufuse.backends.base import BuildError
+from npufuse.backends.base import BuildError, ShortageError
 
 SIZE = 1001
 
@@ -115,3 +115,11 @@ def test_an_error_in_loading_is_a_build_error(cann, function):
     with pytest.raises(BuildError, match=f"could not be loaded.*EE9999: injected into {function}"):
         backend.build(scale())
     assert torch.npu.current_stream() == torch.npu.default_stream()
+
+
+def test_a_lack_of_memory_in_loading_may_pass(cann):
+    backend = open_device(0).backend
+    backend.build(scale())
+    cann.set(failing="aclrtBinaryLoadFromData", error_code=207001)
+    with pytest.raises(ShortageError):
+        backend.build(scale())

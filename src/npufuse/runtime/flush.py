@@ -147,7 +147,7 @@ def _run(batch: Batch, failures: Failures) -> tuple[Plan | None, float]:
     if not plan.is_bound and (refusal := plan.bind(report, failures)):
         return None, _run_eagerly(batch, failures, refusal)
 
-    unfused = plan.gemms
+    unfused = plan.product_calls
     for position in plan.schedule.left:
         call = batch.calls[position]
         unfused += call.weight

@@ -37,6 +37,7 @@ class Plan:
         self._distinct_builds = list(dict.fromkeys(filter(None, self._builds)))
         vendors: list[Any] = [step.parts[0] for step in schedule.steps if not step.kernel]
         self.gemms = sum([vendor.is_product for vendor in vendors])
+        self.product_calls = len({vendor.call for vendor in vendors if vendor.is_product})
         self.bytes_moved = sum([nbytes for nbytes, _ in schedule.loads])
         self._steps: list[ReadyStep] = []
         self.is_bound = False

@@ -30,11 +30,7 @@ def join_jobs(
             if candidate is not None and len(launches[candidate]) < limits.max_jobs and may_move(step):
                 if candidate > max(before, default=-1):
                     home = candidate
-                elif (
-                    any(kernel.reduced)
-                    and candidate not in needed
-                    and all(_is_small(steps[at]) for at in launches[candidate])
-                ):
+                elif candidate not in needed and all(_may_wait(steps[at]) for at in launches[candidate]):
                     jobs, launches[candidate] = launches[candidate] + jobs, []
             latest[kernel] = home
         if home == len(launches):
@@ -50,8 +46,8 @@ def _takes_jobs(kernel: Kernel, limits: Limits) -> bool:
     return not any(kernel.reduced) or (limits.reducing_jobs and not kernel.column_sums)
 
 
-def _is_small(step: Step) -> bool:
-    return traffic(step.parts[0]) <= MAX_DELAYED_BYTES
+def _may_wait(step: Step) -> bool:
+    return isinstance(step.kernel, Kernel) and any(step.kernel.reduced) and traffic(step.parts[0]) <= MAX_DELAYED_BYTES
 
 
 def _joined(jobs: list[Step]) -> Step:

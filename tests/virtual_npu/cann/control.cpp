@@ -53,7 +53,7 @@ aclError enter(const char* function) {
   std::lock_guard held(mutex);
   ++calls[function];
   if (setting("failing") != function) return ACL_SUCCESS;
-  return fail(ACL_ERROR_RT_INTERNAL_ERROR, std::string("EE9999: injected into ") + function);
+  return fail(std::stoi(setting("error_code", "507000")), std::string("EE9999: injected into ") + function);
 }
 
 }  // namespace npu

@@ -116,12 +116,10 @@ class AscendProgram:
             launches.append((shared, self._bind_tables(list(filter(None, planned)), [geometries[at] for at in shared])))
         if len(launches) == 1:
             return launches[0][1]
-        operand_count, scalar_count = len(self._body.kernel.operands), len(self._body.kernel.scalars)
+        operands, numbers = len(self._body.kernel.operands), len(self._body.kernel.scalars)
 
         def launch(addresses: Sequence[int], scalars: Sequence[float]) -> int:
-            return sum(
-                run(_of(own, addresses, operand_count), _of(own, scalars, scalar_count)) for own, run in launches
-            )
+            return sum(run(_of(own, addresses, operands), _of(own, scalars, numbers)) for own, run in launches)
 
         return launch
 

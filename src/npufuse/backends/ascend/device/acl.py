@@ -11,6 +11,7 @@ RUNTIME_LIBRARY = "libascendcl.so"
 COMPILER_LIBRARY = "libacl_rtc.so"
 
 ACL_DEV_ATTR_VECTOR_CORE_NUM = 201
+ACL_ERROR_RT_MEMORY_ALLOCATION = 207001
 ACL_MODEL_RI_CAPTURE_MODE_RELAXED = 2
 ACL_RT_BINARY_LOAD_OPT_MAGIC = 2
 ACL_RT_BINARY_MAGIC_ELF_AICORE = 0x43554245
@@ -51,6 +52,10 @@ COMPILER_FUNCTIONS: dict[str, tuple[Any, ...]] = {
 
 class AclError(RuntimeError):
     """A call into CANN failed. The message has the call, its code and CANN's own words."""
+
+
+class AclMemoryError(AclError):
+    """The device has no room."""
 
 
 @functools.cache
@@ -145,7 +150,8 @@ def _open(name: str, functions: dict[str, tuple[Any, ...]]) -> ctypes.CDLL:
 
 def _check(code: int, function: Any, arguments: object) -> int:
     if code:
-        raise AclError(f"{function.__name__} failed with code {code}{_recent_message()}")
+        kind = AclMemoryError if code == ACL_ERROR_RT_MEMORY_ALLOCATION else AclError
+        raise kind(f"{function.__name__} failed with code {code}{_recent_message()}")
     return code
 
 

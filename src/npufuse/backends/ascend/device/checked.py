@@ -15,7 +15,7 @@ from npufuse.backends.ascend.device.examiner import Examiner, Verdict
 from npufuse.backends.ascend.device.installation import LIGHT_HEADER_CANN, Finding, release
 from npufuse.backends.ascend.device.runtime import DeviceRuntime
 from npufuse.backends.ascend.device.torch_npu_private import Selection, stream_key
-from npufuse.backends.base import BuildError
+from npufuse.backends.base import BuildError, ShortageError
 from npufuse.ir.cube import CubeKernel
 from npufuse.ir.kernel import Kernel
 
@@ -55,7 +55,8 @@ class Builder:
                 runtime.load(verdict.images, compiled)
             return program
         except acl.AclError as error:
-            raise BuildError(f"{kernel.name} could not be loaded on npu:{self.device}: {error}") from error
+            kind = ShortageError if isinstance(error, acl.AclMemoryError) else BuildError
+            raise kind(f"{kernel.name} could not be loaded on npu:{self.device}: {error}") from error
 
     def _examine(self, kernel: Kernel | CubeKernel, sources: list[str]) -> Verdict:
         if not self._compiler.found:

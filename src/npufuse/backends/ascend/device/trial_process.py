@@ -13,7 +13,7 @@ from npufuse.backends.ascend.device import acl, known_answer
 from npufuse.backends.ascend.device.examiner import COMPILE_SECONDS, Request
 from npufuse.backends.ascend.device.runtime import DeviceRuntime
 from npufuse.backends.ascend.device.torch_npu_private import drained_stream
-from npufuse.backends.base import BuildError
+from npufuse.backends.base import BuildError, ShortageError
 
 IDLE_SECONDS = 60  # Its context holds device memory.
 
@@ -48,8 +48,9 @@ def _answer(connection: Connection, request: Request, device: int) -> bool:
     except _CoreFault as error:
         connection.send(f"{name} faulted in its known-answer test on npu:{device}: {error}")
         return False
-    except RuntimeError as error:  # From ACL or from torch_npu, such as a lack of memory.
-        connection.send(BuildError(f"{name} could not be tested on npu:{device}: {error}"))
+    except RuntimeError as error:  # From ACL or from torch_npu.
+        kind = ShortageError if isinstance(error, acl.AclMemoryError | torch.OutOfMemoryError) else BuildError
+        connection.send(kind(f"{name} could not be tested on npu:{device}: {error}"))
         return False
     else:
         connection.send(None)
