@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from blocks import BLOCKS, Step
 
 import npufuse
+from npufuse.backends.ascend.limits import COSTS
 from npufuse.backends.ascend.rates import LAUNCH_SECONDS, Chip
 from npufuse.backends.ascend.simulator.runtime import collect_counts
 from npufuse.refusal import Refusal
@@ -36,6 +37,7 @@ OPS = {
 class Traffic(NamedTuple):
     unfused_ops: int
     unfused_bytes: int  # Each op reads its arguments once and writes its results once.
+    unfused_byte_seconds: float  # The mean time of those bytes, if each op finds as many in the L2 cache as fit.
     least_bytes: int  # The block's inputs, and the results that outlive it.
     launches: int
     eager_ops: int  # Those that were left unfused. Their traffic is in none of the counts below.
@@ -53,8 +55,9 @@ class Traffic(NamedTuple):
 
     @property
     def unfused_seconds(self) -> float:
-        """The same for each unfused op. The vendor's kernels cannot be faster, unless they work in the L2 cache."""
-        return self.unfused_ops * LAUNCH_SECONDS + self.unfused_bytes / CHIP.bandwidth
+        """A floor for the vendor's kernels: the same bytes from memory, and all others from L2 as far as they fit."""
+        others = (self.unfused_bytes - self.least_bytes) * self.unfused_byte_seconds
+        return self.memory_seconds + (self.unfused_ops - 1) * LAUNCH_SECONDS + others
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
@@ -73,6 +76,7 @@ class _UnfusedCounter(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.ops = self.bytes = 0
+        self.seconds = 0.0
         self.made: set[int] = set()
         self.inputs: dict[int, int] = {}  # Bytes by the storage's address.
         self.updated: dict[int, int] = {}
@@ -88,7 +92,8 @@ class _UnfusedCounter(DispatchMode):
             self.made.update(_storages(written))
         if any(tensor.numel() > 1 for tensor in read + written) and written and "empty" not in name:
             self.ops += 1
-            self.bytes += sum(map(_distinct_bytes, read + written))
+            self.bytes += (nbytes := sum(map(_distinct_bytes, read + written)))
+            self.seconds += COSTS.seconds(nbytes, 0)
             self.inputs |= {key: size for key, size in _storages(read).items() if key not in self.made}
         return result
 
@@ -106,6 +111,7 @@ def measure(step: Step) -> Traffic:
     return Traffic(
         unfused_ops=unfused.ops,
         unfused_bytes=unfused.bytes,
+        unfused_byte_seconds=unfused.seconds / unfused.bytes,
         least_bytes=least,
         launches=len(launches),
         eager_ops=sum(count for (_, reason), count in report.fallbacks.items() if reason is not Refusal.TOO_SMALL),

@@ -9,7 +9,6 @@ from ops.calls import Scene, call_of, plain_numbers
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import npufuse
-from npufuse.frontend.mode import queue
 from npufuse.lowering import foreach, registry
 
 F32, F16, BF16, I32, I64, BOOL = torch.float32, torch.half, torch.bfloat16, torch.int32, torch.int64, torch.bool
@@ -75,8 +74,7 @@ def mismatches(dtypes):
 
 
 @pytest.mark.parametrize("dtypes", DTYPES, ids=str)
-def test_results_have_torch_npus_dtypes_shapes_and_strides(dtypes, monkeypatch):
-    monkeypatch.setattr(queue, "run_calls", lambda *_: 0.0)  # No value is looked at, so nothing is built.
+def test_results_have_torch_npus_dtypes_shapes_and_strides(dtypes, idle_device):
     with warnings.catch_warnings(action="ignore"):
         found = list(mismatches(dtypes))
     assert len(found) > 100

@@ -5,12 +5,17 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
 # A failure ends a device's queue for good, so each process serves one case on each of the two devices.
 SCRIPT = """
 import ctypes, os, sys, time
 import torch, npufuse
+from npufuse.backends.ascend.device import examiner
 
 cann = ctypes.CDLL("libascendcl.so")
+cann.virtualIdle(True)
+examiner.Examiner.examine = lambda *_: examiner.Verdict([b"hollow"], None)
 
 def fail(function, action):
     calls = cann.virtualCalls(function)

@@ -23,7 +23,7 @@ class Accelerator(NamedTuple):
 
     package: str
     driver_module: str
-    ops_module: str  # Declares the ops in the namespace that has the device type's name.
+    ops_module: str  # Declares the ops that only this device has.
 
     @property
     def driver(self) -> Driver:
@@ -91,6 +91,13 @@ def host(backend: str) -> Host:
 
     runtime = SimulatedRuntime()
     return Host(AscendBackend(runtime), CubeBackend(runtime))
+
+
+def declare_accelerator_ops() -> None:
+    """Of each accelerator whose package has added its module to torch by now."""
+    for name, accelerator in ACCELERATORS.items():
+        if accelerator.package in sys.modules and hasattr(torch, name):
+            import_module(accelerator.ops_module).declare()
 
 
 def is_capturing_graph() -> bool:

@@ -1,4 +1,4 @@
-"""Checks and times a few typical blocks on each available backend."""
+"""Checks and times a few typical blocks on each available backend, and a whole model on an NPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from npufuse.cli import npu_benchmark
 from npufuse.comparison import compare
 from npufuse.testing import assert_parity, available_backends
 
@@ -52,6 +53,8 @@ def run() -> bool:
                 failures += 1
                 outcome = f"FAILED  {type(error).__name__}: {' '.join(str(error).split())[:600]}"
             print(f"  {backend:11}{block.__name__[1:]:15}{str(dtype).removeprefix('torch.'):9}{outcome}", flush=True)
+    if "npu" in available_backends():
+        failures += not npu_benchmark.run()
     print(f"{failures} checks failed." if failures else "All checks passed.")
     return not failures
 

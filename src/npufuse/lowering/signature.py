@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from npufuse.backends.devices import device_for
+from npufuse.backends.devices import declare_accelerator_ops, device_for
 from npufuse.backends.interpreter import TORCH_DTYPES
 from npufuse.ir.expr import Array, Scalar
 from npufuse.ir.trace import IndexCheck
@@ -59,6 +59,7 @@ class Operator:
 
 
 def find_operator(op: OpOverload) -> Operator | None:
+    declare_accelerator_ops()
     members = foreach.find(op)
     form = registry.find(members.member if members else op)
     return Operator(op, form, members) if form else None

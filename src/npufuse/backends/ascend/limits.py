@@ -7,7 +7,7 @@ from npufuse.backends.ascend.codegen.buffers import Buffers
 from npufuse.backends.ascend.codegen.primitives import PRIMITIVES as INSTRUCTIONS
 from npufuse.backends.ascend.codegen.tiling import MAX_COLUMNS
 from npufuse.backends.ascend.codegen.vector import COLUMN, FLOAT, INT, MASK, TILE, Code
-from npufuse.backends.ascend.rates import INSTRUCTION_CYCLES, REPEAT_LANES, Chip
+from npufuse.backends.ascend.rates import INSTRUCTION_CYCLES, L2_BANDWIDTH, L2_BYTES, REPEAT_LANES, Chip
 from npufuse.ir.costs import Costs
 from npufuse.ir.kernel import Kernel, Limits
 from npufuse.ir.prims import BF16, BOOL, F16, F32, I32, I64, PRIMITIVES, REDUCTIONS, Kind
@@ -44,6 +44,8 @@ COSTS = Costs(
     launch=1e-5,
     eager_op=1e-5,
     build=3.0,
+    cache_bytes=L2_BYTES,
+    cached_byte=1 / L2_BANDWIDTH,
     # A reduction folds a tile, and its result is spread over one again.
     primitives={name: _additions(name) for name in INSTRUCTIONS} | dict.fromkeys(REDUCTIONS, 2.5),
     vendor_is_memory_bound=True,

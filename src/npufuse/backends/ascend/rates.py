@@ -1,7 +1,7 @@
 """The constants of the time model, which the simulator, the tiling and the scheduler's estimates all use.
 
 They are the vendor's published rates, or fitted to the vendor's measured examples (bank_conflict_ub and
-add_high_performance in asc-devkit), which the tests replay. None was measured by this project.
+add_high_performance in asc-devkit), which the tests replay. This project measured none on a device.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,8 @@ REPEAT_LANES = 64  # The floats that one repeat of a vector instruction covers.
 INSTRUCTION_CYCLES = 24  # What an instruction takes besides its repeats.
 # The cycles of one repeat of floats with no bank conflict. Any instruction that is not here takes one.
 REPEAT_CYCLES = {
-    **dict.fromkeys(("Exp", "Ln", "Sqrt", "Div", "MulAddDst", "GatherMask"), 2.0),
+    **dict.fromkeys(("Exp", "Ln", "Sqrt", "Div", "MulAddDst"), 2.0),
+    "GatherMask": 14.0,
     "TransDataTo5HD": 2.0,  # Its repeat covers twice as many lanes.
     **dict.fromkeys(("WholeReduceSum", "WholeReduceMax", "WholeReduceMin"), 7.0),
     "Gather": REPEAT_LANES / 5,
@@ -18,7 +19,12 @@ REPEAT_CYCLES = {
 
 TRANSFER_SECONDS = 0.3e-6  # From a transfer's last byte being asked for to its arrival. Transfers overlap in this.
 CORE_BYTES_PER_CYCLE = 128  # The most that one core reads, or writes, when the others leave it the bandwidth.
-LAUNCH_SECONDS = 2.7e-6  # Of a kernel that does nothing, as a third party has measured it on a 910B3.
+L2_BYTES, L2_BANDWIDTH = 192 << 20, 7e12  # All cores share this cache.
+
+LAUNCH_SECONDS = 2.7e-6  # The device's time for a kernel that does nothing, as a third party measured it on a 910B3.
+# The host runs beside the device. These two are this project's own, from the real torch_npu on a stand-in for CANN.
+HOST_OP_SECONDS = 1.5e-5  # For one of torch_npu's ops, from Python.
+HOST_LAUNCH_SECONDS = 5e-6  # To put a generated kernel on the task queue.
 
 
 class Chip(NamedTuple):

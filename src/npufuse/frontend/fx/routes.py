@@ -3,7 +3,6 @@
 import re
 from enum import Enum, auto
 from functools import lru_cache
-from importlib import import_module
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ import torch
 from torch.fx import Node
 
 from npufuse import ops  # noqa: F401  # Importing the families declares their ops.
-from npufuse.backends.devices import ACCELERATORS
 from npufuse.frontend.fx.nodes import is_view
 from npufuse.lowering import registry
 from npufuse.lowering.signature import Operator, find_operator
@@ -48,8 +46,6 @@ def route_of(target: Any) -> Route:
         is_python = target is getitem or getattr(target, "__module__", None) in ("_operator", "math", "builtins")
         name = getattr(target, "__name__", str(target))
         return Route(Kind.PYTHON if is_python or "sym_" in name else Kind.OP, target, name)
-    if target.namespace in ACCELERATORS:
-        import_module(ACCELERATORS[target.namespace].ops_module).declare()
     is_aten, name = target.namespace == "aten", name_of(target)
     if is_view(target):
         kind = Kind.VIEW
