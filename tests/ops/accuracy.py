@@ -12,7 +12,8 @@ from ops.oracle import SLACK_ULP, distance, excess, fused, same, ulp
 from npufuse.torch_private import name_of, parameters_of
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-ELEMENTARY = ("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos")
+ELEMENTARY = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfinv", "sin", "cos", "tan")
+ELEMENTARY += ("asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
 BOUNDS = dict.fromkeys(ELEMENTARY, SLACK_ULP) | {"sqrt": 0.5}
 COMPOSITE_RANGE = 4
 _RUN = 2**19  # This many neighbouring float32 values make a sixteenth of a binade.

@@ -32,6 +32,8 @@ _OPTIONS = {
     "correction": [None, 0, 1],
     "ord": [2, 1, 0, math.inf, -math.inf, 3.0, -1.5],
     "eps": [1e-5, 0.125],
+    "decimals": [1, -1, 0, 3],
+    "n": [1, 0],
     "momentum": [0.1, 1.0],
     "reduction": [1, 0, 2],
     "half_to_float": [False],

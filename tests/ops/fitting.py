@@ -165,7 +165,7 @@ def _(make):
     return {"repeats": make.rng.choices([1, 2, 3], k=len(make.scene.shape) + make.rng.randrange(2))}
 
 
-@makes(r"reflection_pad\w+")
+@makes(r"(reflection|replication)_pad\w+")
 def _(make):
     spatial = int(re.search(r"\d", make.name)[0])
     shape = make.of_rank(spatial + make.rng.randint(1, 2))

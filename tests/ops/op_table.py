@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from ops import calls
 
-from npufuse.lowering import foreach, registry
+from npufuse.lowering import registry
 from npufuse.torch_private import name_of
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
@@ -34,15 +34,6 @@ def _dtypes(declarations, backend):
     return ", ".join(words + [str(dtype).removeprefix("torch.") for dtype in reversed(left)]) or "none"
 
 
-def _ways(forms, listed):
-    found = {
-        "in place": any(form.target == "self" for form in forms),
-        "`out=`": any(form.target not in (None, "self") for form in forms),
-        "foreach": any(form.op in listed for form in forms),
-    }
-    return ", ".join(way for way, is_found in found.items() if is_found)
-
-
 def _sort_key(name):
     return name.strip("_").removeprefix("native_"), name
 
@@ -52,21 +43,16 @@ def _quoted(names):
 
 
 def _declared():
-    """One row for each op. Its backward shares the row if the two are fused in the same dtypes."""
-    by_name, rows = defaultdict(list), {}
+    """One row for all the ops that are fused at the same level and in the same dtypes."""
+    by_name, rows = defaultdict(list), defaultdict(list)
     for form in calls.FORMS:
         by_name[registry.functional_name(name_of(form.op))].append(form)
-    listed = {found.member for _, found in foreach.forms()}
     for name in sorted(by_name, key=_sort_key):
-        forms = by_name[name]
-        declarations = {form.declaration for form in forms}
-        level = "1" if forms[0].declaration.is_pointwise else "2"
-        cells = level, _dtypes(declarations, "auto"), _dtypes(declarations, "ascend-sim")
-        stem = re.sub(r"_backward(_data)?$|_forward$", "", name)
-        names, _ = rows.setdefault((stem, *cells), ([], _ways(forms, listed)))
-        names.append(name)
-    lines = ["| Op | Level | CPU | Ascend | Other forms |", "|---|---|---|---|---|"]
-    return lines + [f"| {' | '.join([_quoted(names), *key[1:], ways])} |" for key, (names, ways) in rows.items()]
+        declarations = {form.declaration for form in by_name[name]}
+        level = "1" if by_name[name][0].declaration.is_pointwise else "2"
+        rows[level, _dtypes(declarations, "auto"), _dtypes(declarations, "ascend-sim")].append(name)
+    lines = ["| Level | CPU | Ascend | Ops |", "|---|---|---|---|"]
+    return lines + [f"| {' | '.join(cells)} | {_quoted(names)} |" for cells, names in sorted(rows.items())]
 
 
 def _written():

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ops import calls, fitting
 from ops.calls import Scene, attempt, batch_of, fused_forms, plain_numbers
-from ops.oracle import assert_as_eager, fused, is_close, same, same_bits
+from ops.oracle import assert_as_eager, fused, is_close, leaves, same, same_bits
 
 from npufuse import Refusal
 from npufuse.torch_private import name_of
@@ -31,7 +31,13 @@ def named(backend):
 
 
 def pointwise_forms(backend, dtype):
-    return [form for form in fused_forms(backend, dtype) if form.declaration.is_pointwise]
+    """An op such as `sin` casts integers and runs its float formula, so two such ops stand for all of them."""
+    return [
+        form
+        for form in fused_forms(backend, dtype)
+        if form.declaration.is_pointwise
+        and (str(dtype).removeprefix("torch.") in form.declaration.dtypes or name_of(form.op) in ("div", "sqrt"))
+    ]
 
 
 class Extremes(Scene):
@@ -59,7 +65,9 @@ def unsettled(dtype):
 
     def results(layout):
         scene = Scene((8, 128), [dtype], [layout], plain_numbers(dtype), special=True)
-        return {(call.op, at): call() for at, call in enumerate(batch_of(pointwise_forms("auto", dtype), scene))}
+        return {
+            (call.op, at): leaves(call())[0] for at, call in enumerate(batch_of(pointwise_forms("auto", dtype), scene))
+        }
 
     vector, scalar = results("contiguous"), results("stepped")
     return {op for (op, at), result in vector.items() if not is_close(result, scalar[op, at]).all()}

@@ -1,5 +1,6 @@
 """Evaluates the IR with torch ops: the definition that generated kernels are held to."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,22 @@ from npufuse.ir.view import extent
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype) for dtype in DType}
 DTYPES: dict[torch.dtype, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
+
+def _exponent(x: torch.Tensor) -> torch.Tensor:
+    info = torch.finfo(x.dtype)
+    return (
+        x.nan_to_num(torch.inf).abs().clamp(info.tiny / 2, info.max).frexp().exponent.to(x.dtype) - x.isfinite().int()
+    )
+
+
+def _pow2(x: torch.Tensor) -> torch.Tensor:
+    lowest = math.log2(torch.finfo(x.dtype).tiny)
+    return x.clamp(lowest, 1 - lowest).round().exp2()
+
+
 _RENAMED: dict[str, Callable[..., torch.Tensor]] = {
+    "exponent": _exponent,
+    "pow2": _pow2,
     "max": torch.maximum,
     "min": torch.minimum,
     "and": torch.bitwise_and,

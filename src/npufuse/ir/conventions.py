@@ -23,4 +23,5 @@ class Conventions:
     wide_statistics: bool = False  # Layer and batch norm's statistics and weight gradients are always float32.
     saves_variance: bool = False  # Batch norm hands its backward the biased variance, not the inverse deviation.
     empty_unused_statistics: bool = True  # In evaluation, batch norm saves empty tensors rather than full-sized ones.
+    saves_sigmoid_tail: bool = True  # Log-sigmoid hands its backward exp(-|x|), and not an empty tensor.
     checks_indices: bool = True  # An index that is out of range raises at the call.

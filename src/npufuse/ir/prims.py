@@ -91,6 +91,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "sqrt": Primitive(Kind.ARITHMETIC, 1, _REAL, 4),
     **_each("exp expm1 log log1p tanh erf erfc sin cos", Primitive(Kind.ELEMENTARY, 1, _REAL, 16)),
     **_each("floor ceil trunc round", Primitive(Kind.ROUNDING, 1, _REAL)),  # `round` sends ties to even.
+    # A float's exponent field less its bias: in float32, -127 for zeros and subnormals, and 128 if it is not finite.
+    "exponent": Primitive(Kind.ARITHMETIC, 1, _REAL, 3),
+    "pow2": Primitive(Kind.ARITHMETIC, 1, _REAL, 5),  # 2^round(x), kept within the normal numbers. A NaN stays one.
     **_each("add sub mul", Primitive(Kind.ARITHMETIC, 2, _NUMBER)),  # Integers wrap.
     **_each("max min", Primitive(Kind.ARITHMETIC, 2, _NUMBER)),  # A NaN on either side is the result.
     # These four are as in C.

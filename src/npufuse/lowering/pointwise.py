@@ -1,7 +1,7 @@
 """Turns a formula on single elements into an op: promotion, broadcasting, rounding and the result's strides."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Container, Sequence
 from math import prod
 from typing import Any
 
@@ -30,7 +30,7 @@ def pointwise(
     dtypes: frozenset[DType] = FLOATS,
     integers_to_float: bool = False,
     unrounded: int | None = None,
-    constants: Collection[float] = (),
+    constants: Container[float] = (),
     strides: Callable[..., Shape | None] | None = None,
     wraps_numbers: bool = True,
 ) -> Callable[[Function], Function]:
@@ -92,7 +92,7 @@ def as_value(arg: Argument, dtype: DType) -> Value:
     return value.rounded(dtype) if dtype.is_float else value
 
 
-def _is_constant(arg: Argument, constants: Collection[float]) -> bool:
+def _is_constant(arg: Argument, constants: Container[float]) -> bool:
     return isinstance(arg, int | float) and arg in constants
 
 

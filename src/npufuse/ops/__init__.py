@@ -5,6 +5,7 @@ from npufuse.ops import (  # noqa: F401
     arithmetic,
     batch_norm,
     copies,
+    exponents,
     gated,
     gather,
     group_norm,
@@ -20,4 +21,6 @@ from npufuse.ops import (  # noqa: F401
     reduce,
     resample,
     scatter,
+    special,
+    trigonometry,
 )

@@ -5,10 +5,13 @@ import math
 import torch
 
 from npufuse import formula as f
-from npufuse.ir.expr import Value, ValueLike
+from npufuse.ir.expr import Array, Value, ValueLike
 from npufuse.ir.prims import NUMBERS
-from npufuse.lowering.infer import strides_like
+from npufuse.ir.trace import Trace
+from npufuse.lowering.infer import require, shared_float, strides_like
 from npufuse.lowering.pointwise import pointwise
+from npufuse.lowering.registry import declare
+from npufuse.refusal import Refusal
 
 aten = torch.ops.aten
 BINARY, INPUT_FIRST = (0, 1), (1, 0)
@@ -115,6 +118,44 @@ def elu_backward(
 ) -> Value:
     depth = x + alpha * scale if is_result else f.exp(x * input_scale) * (alpha * scale)
     return f.where(x > 0, grad * scale, grad * input_scale * depth)
+
+
+@pointwise(aten.celu.default, constants=(0,))  # Eager raises for an alpha of 0.
+def celu(x: Value, alpha: ValueLike) -> Value:
+    return f.where(x < 0, f.expm1(x * (1 / alpha)) * alpha, x)
+
+
+@pointwise(aten.softshrink.default)
+def softshrink(x: Value, width: ValueLike) -> Value:
+    return f.where(abs(x) <= width, 0, x - f.copysign(width, x))
+
+
+@pointwise(aten.hardshrink.default, operands=BINARY, wraps_numbers=False)
+def hardshrink(x: Value, width: Value) -> Value:
+    return f.where(abs(x) <= width, 0, x)
+
+
+@pointwise(aten.softshrink_backward.default, aten.hardshrink_backward.default, operands=(0, 1, 2), wraps_numbers=False)
+def shrink_backward(grad: Value, x: Value, width: Value) -> Value:
+    return f.where(abs(x) > width, grad, 0)
+
+
+@declare(aten.log_sigmoid_forward.default, is_pointwise=True)
+def log_sigmoid(trace: Trace, x: Array) -> tuple[Array, Array]:
+    """The second result is for the backward."""
+    dtype, tail = shared_float([x]), f.exp(-abs(x.widen()))
+    result = trace.result(f.minimum(x.widen(), 0) - f.log1p(tail), dtype)
+    return result, trace.result(tail, dtype) if trace.conventions.saves_sigmoid_tail else trace.array((0,), dtype)
+
+
+@declare(aten.log_sigmoid_backward.default, is_pointwise=True)
+def log_sigmoid_backward(trace: Trace, grad: Array, x: Array, saved: Array) -> Array:
+    require(all(isinstance(each, Array) for each in (grad, x, saved)), Refusal.DEVICE)
+    dtype = shared_float([grad, x, saved])
+    tail = saved.widen() if trace.conventions.saves_sigmoid_tail else f.exp(-abs(x.widen()))
+    require(grad.shape == x.shape == tail.shape)
+    share = tail / (1 + tail)
+    return trace.result(f.where(x.widen() < 0, 1 - share, share) * grad.widen(), dtype, strides_like(grad))
 
 
 @pointwise(aten.hardtanh.default, strides=strides_like)

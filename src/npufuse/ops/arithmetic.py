@@ -1,12 +1,15 @@
 """Arithmetic and the elementary functions."""
 
+import math
+
 import torch
 
 from npufuse import formula as f
 from npufuse.ir.expr import CHEAP_POWERS, Value, ValueLike, const
-from npufuse.ir.prims import BOOL, EVERY_DTYPE, F16, NUMBERS, DType
+from npufuse.ir.prims import BOOL, EVERY_DTYPE, F16, F32, NUMBERS, DType
 from npufuse.lowering.infer import require
 from npufuse.lowering.pointwise import pointwise
+from npufuse.lowering.registry import WHOLE_NUMBERS
 from npufuse.refusal import Refusal
 
 aten = torch.ops.aten
@@ -140,6 +143,20 @@ def reciprocal(x: Value) -> Value:
 def frac(x: Value) -> Value:
     return x - f.trunc(x)
 
+
+@pointwise(aten.round.decimals, constants=WHOLE_NUMBERS)
+def round_decimals(x: Value, *, decimals: int) -> Value:
+    require(abs(decimals) <= math.log10(F32.largest))
+    scale = 10.0 ** abs(decimals)
+    return f.round_even(x / scale) * scale if decimals < 0 else f.round_even(x * scale) / scale
+
+
+@pointwise(aten.native_dropout_backward.default, operands=BINARY)
+def dropout_backward(grad: Value, mask: Value, scale: ValueLike, *, dtype: DType) -> Value:
+    return (grad * mask).rounded(dtype) * scale
+
+
+pointwise(aten.copysign.Tensor, aten.copysign.Scalar, operands=BINARY, integers_to_float=True)(f.copysign)
 
 for _name in ("sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos"):
     pointwise(getattr(aten, _name).default, integers_to_float=True)(getattr(f, _name))

@@ -40,7 +40,9 @@ for _name, _compare in _COMPARISONS.items():
 
 for _name, _combine in {"and": Value.__and__, "or": Value.__or__, "xor": Value.__xor__}.items():
     _packet = getattr(aten, f"bitwise_{_name}")
-    pointwise(_packet.Tensor, _packet.Scalar, operands=BINARY, dtypes=INTEGERS | {BOOL})(_combine)
+    pointwise(_packet.Tensor, _packet.Scalar, _packet.Scalar_Tensor, operands=BINARY, dtypes=INTEGERS | {BOOL})(
+        _combine
+    )
     pointwise(getattr(aten, f"logical_{_name}").default, operands=BINARY, dtypes=EVERY_DTYPE)(_logical(_combine))
 
 
@@ -54,12 +56,14 @@ def logical_not(x: Value) -> Value:
     return ~x.to(BOOL)
 
 
+@pointwise(aten.bitwise_left_shift.Scalar_Tensor, operands=BINARY, dtypes=INTEGERS)
 @pointwise(aten.bitwise_left_shift.Tensor, aten.bitwise_left_shift.Tensor_Scalar, operands=BINARY, dtypes=INTEGERS)
 @pointwise(aten.__lshift__.Tensor, aten.__lshift__.Scalar, operands=BINARY, dtypes=INTEGERS)
 def left_shift(x: Value, count: Value) -> Value:
     return apply("shl", x, count)
 
 
+@pointwise(aten.bitwise_right_shift.Scalar_Tensor, operands=BINARY, dtypes=INTEGERS)
 @pointwise(aten.bitwise_right_shift.Tensor, aten.bitwise_right_shift.Tensor_Scalar, operands=BINARY, dtypes=INTEGERS)
 @pointwise(aten.__rshift__.Tensor, aten.__rshift__.Scalar, operands=BINARY, dtypes=INTEGERS)
 def right_shift(x: Value, count: Value) -> Value:
@@ -74,6 +78,26 @@ def isnan(x: Value) -> Value:
 @pointwise(aten.isinf.default)
 def isinf(x: Value) -> Value:
     return abs(x).eq(math.inf)
+
+
+@pointwise(aten.isposinf.default, dtypes=EVERY_DTYPE)
+def isposinf(x: Value) -> Value:
+    return (x if x.dtype.is_float else x.to(F32)) == math.inf
+
+
+@pointwise(aten.isneginf.default, dtypes=EVERY_DTYPE)
+def isneginf(x: Value) -> Value:
+    return (x if x.dtype.is_float else x.to(F32)) == -math.inf
+
+
+@pointwise(aten.signbit.default, dtypes=NUMBERS)
+def signbit(x: Value) -> Value:
+    return (f.copysign(1, x) if x.dtype.is_float else x) < 0
+
+
+@pointwise(aten.heaviside.default, operands=BINARY, dtypes=NUMBERS)
+def heaviside(x: Value, at_zero: Value) -> Value:
+    return f.where(x == 0, at_zero, (x > 0).to(x.dtype))
 
 
 @pointwise(aten.nan_to_num.default, strides=strides_like)
@@ -93,6 +117,16 @@ def maximum(a: Value, b: Value) -> Value:
 @pointwise(aten.minimum.default, aten.clamp_max.Tensor, operands=BINARY, dtypes=EVERY_DTYPE)
 def minimum(a: Value, b: Value) -> Value:
     return f.minimum(a, b)
+
+
+@pointwise(aten.fmax.default, operands=BINARY, dtypes=NUMBERS)
+def fmax(a: Value, b: Value) -> Value:
+    return f.where((a < b) | f.isnan(a), b, a)
+
+
+@pointwise(aten.fmin.default, operands=BINARY, dtypes=NUMBERS)
+def fmin(a: Value, b: Value) -> Value:
+    return f.where((a > b) | f.isnan(a), b, a)
 
 
 pointwise(aten.clamp.default, aten.clamp.Tensor, operands=(0, 1, 2), dtypes=NUMBERS, wraps_numbers=False)(f.clamp)

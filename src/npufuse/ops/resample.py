@@ -1,4 +1,4 @@
-"""Reflection padding and nearest upsampling over one to three spatial axes, and their backwards."""
+"""Reflection and replication padding, and nearest upsampling, over one to three spatial axes, and their backwards."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from npufuse.ir.expr import Array, Scalar
+from npufuse.ir.expr import Array, Scalar, Value
 from npufuse.ir.prims import BOOL, NUMBERS
 from npufuse.ir.trace import Trace
 from npufuse.ir.view import Shape
@@ -30,12 +30,12 @@ def _like(trace: Trace, x: Array, shape: Shape, spatial: int) -> Array:
     return trace.array(shape, x.dtype, format_strides(shape, memory_format))
 
 
-def _margins(x: Array, pads: Sequence[int], spatial: int) -> dict[int, Sequence[int]]:
+def _margins(x: Array, pads: Sequence[int], spatial: int, reflects: bool) -> dict[int, Sequence[int]]:
     """By axis, how many elements come before and after. Negative margins, which crop, are left to PyTorch."""
-    require(len(pads) == 2 * spatial and len(x.shape) - spatial in (1, 2))
+    require(len(pads) == 2 * spatial and len(x.shape) - spatial in (1, 2) and min(pads) >= 0)
     require(0 not in x.shape, Refusal.EMPTY)
     margins = {len(x.shape) - 1 - pair: pads[2 * pair : 2 * pair + 2] for pair in range(spatial)}
-    require(all(0 <= margin < x.shape[axis] for axis, both in margins.items() for margin in both))
+    require(not reflects or all(max(both) < x.shape[axis] for axis, both in margins.items()))
     return margins
 
 
@@ -43,41 +43,56 @@ def _padded_shape(x: Array, margins: dict[int, Sequence[int]]) -> Shape:
     return tuple(size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape))
 
 
-def _mirrors(
-    inner: Array, padded: Array, margins: dict[int, Sequence[int]]
+def _images(
+    inner: Array, padded: Array, margins: dict[int, Sequence[int]], reflects: bool
 ) -> Iterator[tuple[Array, Array, list[int]]]:
-    """Each part of `inner` with its image in `padded`, and the axes on which that is reversed. The whole is first."""
+    """Each part of `inner` with its image in `padded`, and the axes on which that is a margin. The whole is first."""
     ranges = []
     for axis, (before, after) in margins.items():
         size = inner.shape[axis]
-        edges = [(axis, 1, 0, before, True), (axis, size - 1 - after, before + size, after, True)]
-        ranges.append([(axis, 0, before, size, False), *[edge for edge in edges if edge[3]]])
+        first, last = ((1, before), (size - 1 - after, after)) if reflects else ((0, 1), (size - 1, 1))
+        edges = [(axis, first, (0, before), True)] * bool(before)
+        edges += [(axis, last, (before + size, after), True)] * bool(after)
+        ranges.append([(axis, (0, size), (before, size), False), *edges])
     for region in itertools.product(*ranges):
         part, image = inner, padded
-        for axis, start, image_start, length, _ in region:
-            part, image = part.narrow(axis, start, length), image.narrow(axis, image_start, length)
-        yield part, image, [axis for axis, *_, is_reversed in region if is_reversed]
+        for axis, source, target, _ in region:
+            part, image = part.narrow(axis, *source), image.narrow(axis, *target)
+        yield part, image, [axis for axis, *_, is_margin in region if is_margin]
 
 
-def _declare_reflection(spatial: int) -> None:
-    @declare(getattr(aten, f"reflection_pad{spatial}d").default, dtypes=NUMBERS, fuses_out=False)
+def _declare_padding(kind: str, spatial: int) -> None:
+    reflects = kind == "reflection"
+
+    @declare(getattr(aten, f"{kind}_pad{spatial}d").default, dtypes=NUMBERS, fuses_out=False)
     def pad(trace: Trace, x: Array, pads: Sequence[int]) -> Array:
         require(x.dtype is not BOOL, Refusal.DTYPE)
-        margins = _margins(x, pads, spatial)
+        margins = _margins(x, pads, spatial, reflects)
         result = _like(trace, x, _padded_shape(x, margins), spatial)
-        for part, image, axes in _mirrors(x, result, margins):
-            trace.write(image, flipped(trace, part, axes))
+        for part, image, axes in _images(x, result, margins, reflects):
+            trace.write(image, flipped(trace, part, axes))  # A replicated edge is one element, so it just broadcasts.
         return result
 
-    @declare(getattr(aten, f"reflection_pad{spatial}d_backward").default, fuses_out=False)
+    @declare(getattr(aten, f"{kind}_pad{spatial}d_backward").default, fuses_out=False)
     def backward(trace: Trace, grad: Array, x: Array, pads: Sequence[int]) -> Array:
         shared_float([grad, x])
-        margins = _margins(x, pads, spatial)
+        margins = _margins(x, pads, spatial, reflects)
         require(grad.shape == _padded_shape(x, margins))
         result = _like(trace, x, x.shape, spatial)
-        for part, image, axes in _mirrors(result, grad, margins):
-            trace.write(part, flipped(trace, image, axes).widen() + (part.widen() if axes else 0))
+        for part, image, axes in _images(result, grad, margins, reflects):
+            term = flipped(trace, image, axes).widen() if reflects else _total(trace, image, axes)
+            trace.write(part, term + (part.widen() if axes else 0))
         return result
+
+
+def _total(trace: Trace, x: Array, axes: Sequence[int]) -> Value:
+    """The sum over `axes`, which keep the size 1."""
+    if prod(x.shape[axis] for axis in axes) > _MOST_TERMS:
+        return trace.sum(x.widen(), axes)
+    terms = [x]
+    for axis in axes:
+        terms = [part for term in terms for part in _each(term, axis)]
+    return sum([term.widen() for term in terms[1:]], terms[0].widen())
 
 
 def _factors(small: Shape, large: Sequence[int], scales: Sequence[Scalar | float | None]) -> list[int]:
@@ -128,19 +143,13 @@ def upsample_backward(
     require(grad.shape == (*shape[:2], *sizes))
     result = _like(trace, grad, shape, 2) if len(sizes) == 2 else trace.array(shape, grad.dtype)
     blocks = _blocks(grad, factors)
-    copies = range(3, len(blocks.shape), 2)
-    if prod(factors) > _MOST_TERMS:
-        trace.write(_one_per_block(result), trace.sum(blocks.widen(), copies))
-        return result
-    terms = [blocks]
-    for axis in copies:
-        terms = [part for term in terms for part in _each(term, axis)]
-    trace.write(_one_per_block(result), sum([term.widen() for term in terms[1:]], terms[0].widen()))
+    trace.write(_one_per_block(result), _total(trace, blocks, range(3, len(blocks.shape), 2)))
     return result
 
 
 for _spatial in (1, 2, 3):
-    _declare_reflection(_spatial)
+    _declare_padding("reflection", _spatial)
+    _declare_padding("replication", _spatial)
     for _name in (f"upsample_nearest{_spatial}d", f"_upsample_nearest_exact{_spatial}d"):
         declare(getattr(aten, _name).default, constants=WHOLE_NUMBERS, size=_upsampled_size, fuses_out=False)(upsample)
         declare(getattr(aten, f"{_name}_backward").default, constants=WHOLE_NUMBERS, fuses_out=False)(upsample_backward)

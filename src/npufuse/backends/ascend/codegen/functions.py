@@ -57,6 +57,15 @@ def whole(mode: str, x: Lanes) -> Lanes:
     return x.cast(FLOAT, mode) | _sign_bit(x)
 
 
+def exponent(x: Lanes) -> Lanes:
+    return (x.apply("Abs") >> 23).cast(FLOAT, "RINT") - 127
+
+
+def pow2(x: Lanes) -> Lanes:
+    field = x.combine("Min", 127).combine("Max", -126).cast(INT, "RINT") + 127
+    return x.eq(x).select((field << 23).viewed(FLOAT), x)
+
+
 def expm1(x: Lanes) -> Lanes:
     series = x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 9)])
     return (x.apply("Abs") < 0.5).select(series, x.apply("Exp") - 1)

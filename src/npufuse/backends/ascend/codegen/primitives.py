@@ -40,6 +40,8 @@ PRIMITIVES: dict[str, Callable[..., Lanes]] = {
     "ceil": partial(functions.whole, "CEIL"),
     "trunc": partial(functions.whole, "TRUNC"),
     "round": partial(functions.whole, "RINT"),
+    "exponent": functions.exponent,
+    "pow2": functions.pow2,
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,

@@ -30,6 +30,11 @@ def _parameters_are_wider(given: Arguments) -> bool:
     return any(given[name] is not None and given[name].dtype is not given["input"].dtype for name in ("weight", "bias"))
 
 
+def _rounds_eps(given: Arguments) -> bool:
+    """The CPU rounds 1 - eps to 16 bits, which can make it 1. Whether the vendor does is unpublished."""
+    return given["eps"] is not None and given["self"].dtype is not F32
+
+
 @cache
 def _gelu_is_always_tanh() -> bool | None:
     """torch_npu reads its switch at its first gelu. If the program has moved the switch, that reading is unknown."""
@@ -55,11 +60,15 @@ _TABLE: list[tuple[str, Translation]] = [
         " tanh_backward threshold_backward",
         _left_if(_tensors_differ),
     ),
+    ("logit", _left_if(lambda given: not given["self"].dtype.is_float or _rounds_eps(given))),  # Integers stay such.
+    ("logit_backward", _left_if(lambda given: _tensors_differ(given) or _rounds_eps(given))),
+    ("ldexp", _left_if(lambda given: not given["other"].dtype.is_float)),  # It has no kernel that scales exactly.
+    ("native_dropout_backward", _left),  # Its mask has one bit for each element.
     ("exp", _left_if(lambda given: given["self"].dtype is I32)),  # The result is int32.
     ("ceil floor round trunc", _left_if(lambda given: not given["self"].dtype.is_float)),  # Some forms are a clone.
     ("ge", _left_if(lambda given: not isinstance(given["self"], Array))),  # After a host tensor it compares strictly.
     # A quotient that rounds up to a whole number can move these by a whole step, and the vendor's rule is unpublished.
-    ("floor_divide fmod remainder", _left),
+    ("floor_divide fmod remainder round.decimals", _left),
     ("div.Tensor_mode div.Scalar_mode", _left_if(lambda given: given["rounding_mode"])),
     # The results are all float16 or all float32.
     (
@@ -76,7 +85,8 @@ _TRANSLATIONS = {name: translate for names, translate in _TABLE for name in name
 
 # torch_npu's kernels make row-major results, and PyTorch's generic ones follow the operands. These are the exceptions.
 _IS_ROW_MAJOR = {"clone": False, "_to_copy": False, "_npu_dtype_cast": False, "_npu_dtype_cast_backward": False}
-_IS_ROW_MAJOR |= {"_native_batch_norm_legit_no_training": True, "isinf": True}
+_IS_ROW_MAJOR |= {"_native_batch_norm_legit_no_training": True, "isinf": True, "ldexp": True}
+_IS_ROW_MAJOR |= {"bitwise_and": True, "bitwise_or": True, "bitwise_xor": True}
 
 
 @cache
@@ -91,5 +101,6 @@ TORCH_NPU = Conventions(
     wide_statistics=True,
     saves_variance=True,
     empty_unused_statistics=False,
+    saves_sigmoid_tail=False,
     checks_indices=False,
 )

@@ -110,7 +110,7 @@ VECTOR_FN v_i64 bool_to_mask64(v_bool mask) { return cast_i32_i64(mask); }
 #endif
 
 // `at_most` and `at_least` are min and max in one instruction, for a limit that is not NaN.
-#define FLOAT_PRIMS(T, B, x86, whole)                                                                        \
+#define FLOAT_PRIMS(T, B, x86, whole, mantissa, bias)                                                        \
     NUMBER_PRIMS(T, B, v_##T)                                                                                \
     VECTOR_FN v_##T div_##T(v_##T a, v_##T b) { return a / b; }                                              \
     VECTOR_FN v_##T abs_##T(v_##T a) { return (v_##T)((v_i##B)a & INT##B##_MAX); }                           \
@@ -124,14 +124,21 @@ VECTOR_FN v_i64 bool_to_mask64(v_bool mask) { return cast_i32_i64(mask); }
     VECTOR_FN v_##T at_least_##T(v_##T a, s_##T limit) {                                                     \
         return BINARY(v_##T, B, "max" x86, "fmax", splat_##T(limit), a);                                     \
     }                                                                                                        \
+    VECTOR_FN v_##T exponent_##T(v_##T a) {                                                                  \
+        return (v_##T)((v_u##B)abs_##T(a) >> mantissa | (v_u##B)splat_##T(whole)) - (whole + bias);          \
+    }                                                                                                        \
+    VECTOR_FN v_##T pow2_##T(v_##T a) {                                                                      \
+        v_##T rounded = at_most_##T(at_least_##T(a, 1 - bias), bias) + (whole + whole / 2);                  \
+        return (v_##T)(((v_u##B)rounded + bias) << mantissa | (v_u##B)(a != a));                             \
+    }                                                                                                        \
     ROUNDING_PRIMS(T, B, x86, whole)
 
 BIT_PRIMS(bool)
 INTEGER_PRIMS(i32, 32)
-FLOAT_PRIMS(f32, 32, "ps", 0x1p23f)
+FLOAT_PRIMS(f32, 32, "ps", 0x1p23f, 23, 127)
 #ifdef NPUFUSE_64_BIT
 INTEGER_PRIMS(i64, 64)
-FLOAT_PRIMS(f64, 64, "pd", 0x1p52)
+FLOAT_PRIMS(f64, 64, "pd", 0x1p52, 52, 1023)
 #endif
 
 // ---- Casts. Float to integer is assembly because C leaves it undefined out of range, where eager gives whatever the
