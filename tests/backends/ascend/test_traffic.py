@@ -80,6 +80,7 @@ def test_the_table_gives_counts_that_can_be_worked_out_by_hand(traffic, monkeypa
     monkeypatch.setattr("sys.argv", ["ascend_traffic.py", "-k", "in_cache"])
     traffic.main()
     # Eight ops on 1 MiB each: six read one tensor and two read two. A launch takes 2.7 us, and a MiB 0.874.
+    # Only two of the 18 MiB come from memory. In the L2 cache a MiB takes 0.150.
     assert "| `gelu_in_cache` | 8 | 25.7 | 1 | 0 | 4.4 |" in capsys.readouterr().out
 
 
