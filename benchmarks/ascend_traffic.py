@@ -134,7 +134,7 @@ def _cells(name: str, traffic: Traffic) -> dict[str, object]:
     return {
         "Block": f"`{name}`" if name in BLOCKS else f"`{name}` alone",
         "Unfused ops": traffic.unfused_ops,
-        "Their memory time, us": f"{traffic.unfused_seconds * 1e6:.1f}",
+        "Their floor, us": f"{traffic.unfused_seconds * 1e6:.1f}",
         "Launches": traffic.launches,
         "Ops left eager": traffic.eager_ops,
         "Memory time, us": f"{traffic.memory_seconds * 1e6:.1f}",

@@ -38,6 +38,7 @@ class Binary(Protocol):
 class Runtime(Protocol):
     name: str
     vector_cores: int
+    checks_ranges: bool  # Whether its binaries look at the ranges that a launch is given.
 
     def build(self, source: str, name: str) -> Binary:
         """Compiles the kernel `name` in `source` or finds it on disk, or raises `BuildError`."""
@@ -104,9 +105,16 @@ class AscendProgram:
                 binary.launch(blocks, arguments + rest, chain(readable, shared), chain(writable, shared))
             return len(launches)
 
+        def launch_once(addresses: Sequence[int], scalars: Sequence[float]) -> int:
+            """The usual case on a device, where the host's time for each launch counts."""
+            binary.launch(only_blocks, pack(*addresses, 0, *scalars) + only_rest, (), ())
+            return 1
+
+        (only_blocks, only_rest), *more = launches
+        chosen = launch if more or workspace_bytes or runtime.checks_ranges else launch_once
         if self._closing is None:
-            return launch
-        return partial_rows.around(launch, self._closing.bind(partial_rows.geometry, cores=cores), runtime.workspace)
+            return chosen
+        return partial_rows.around(chosen, self._closing.bind(partial_rows.geometry, cores=cores), runtime.workspace)
 
     def bind_jobs(self, geometries: Sequence[Geometry], *, cores: int | None = None) -> Launch:
         planned = jobs.plan(self._body, self._footprint, geometries, cores or self._runtime.vector_cores)

@@ -41,6 +41,7 @@ class DeviceRuntime:
     """A program that is made on it only lists its sources. It can launch once `load` has been given their images."""
 
     name = "ascend"
+    checks_ranges = False
 
     def __init__(self, device: int) -> None:
         self.vector_cores = acl.vector_cores(device)

@@ -42,6 +42,7 @@ class SimulatedBinary:
 
 class SimulatedRuntime:
     name = "ascend-sim"
+    checks_ranges = True
 
     def __init__(self, vector_cores: int = Chip().cores) -> None:
         if vector_cores < 1:
