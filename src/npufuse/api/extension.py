@@ -11,14 +11,14 @@ from npufuse.backends.interpreter import DTYPES
 from npufuse.ir.expr import Value, const
 from npufuse.ir.prims import FLOATS, DType
 from npufuse.lowering import pointwise as pointwise_ops
-from npufuse.lowering.registry import Function
+from npufuse.lowering.registry import Declared
 from npufuse.refusal import Refusal, Refused
 from npufuse.torch_private import OpOverload, overload_of, parameters_of, returns_one_tensor
 
 _SUPPORTED = ("Tensor", "Optional[Tensor]", "number", "float", "int", "bool", "str")
 
 
-def pointwise(op: Any, *, dtypes: Iterable[torch.dtype] | None = None) -> Callable[[Function], Function]:
+def pointwise(op: Any, *, dtypes: Iterable[torch.dtype] | None = None) -> Callable[[Declared], Declared]:
     """Declares the decorated formula as what `op` does to each element, for every backend.
 
     op: an overload or packet of `torch.ops`, or the result of `torch.library.custom_op`. It returns one new tensor.
@@ -39,7 +39,7 @@ def pointwise(op: Any, *, dtypes: Iterable[torch.dtype] | None = None) -> Callab
         raise ValueError(f"dtypes cannot hold {unknown[0]!r}. The choices are: {', '.join(map(str, DTYPES))}.")
     fused = FLOATS if dtypes is None else frozenset(DTYPES[dtype] for dtype in dtypes)
 
-    def register(formula: Function) -> Function:
+    def register(formula: Declared) -> Declared:
         def checked(*args: Any, **kwargs: Any) -> Value:
             dtype = next(args[at].dtype for at in operands if args[at] is not None)
 

@@ -18,6 +18,7 @@ class Costs:
     build: float  # To compile one kernel.
     cache_bytes: int = 0  # So much of a working set is found in the cache,
     cached_byte: float = 0.0  # and each of those bytes takes this long.
+    reread_bytes: int = 0  # An operand of this size stays in the cache while a kernel reads it over and over.
     fresh_byte: float = 0.0  # What the first write to a large new allocation adds, in page faults.
     eager_row: float = 0.0  # What PyTorch's kernel spends on a row of a few elements.
     row_additions: float = 0.0  # What a generated kernel spends on each operand at the start of a row.

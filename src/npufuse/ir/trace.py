@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from npufuse.ir.axes import collapsed
 from npufuse.ir.conventions import Conventions
+from npufuse.ir.costs import Costs
 from npufuse.ir.expr import Array, Scalar, Value, apply, broadcast, number
 from npufuse.ir.kernel import READS, Instr
 from npufuse.ir.prims import I32, I64, DType
@@ -26,9 +27,9 @@ class IndexCheck(NamedTuple):
 class Trace:
     """Buffers and scalars are numbered within the call: its arguments first, then what lowering adds."""
 
-    def __init__(self, dtypes: Collection[DType], conventions: Conventions) -> None:
+    def __init__(self, dtypes: Collection[DType], costs: Costs, conventions: Conventions) -> None:
         self.dtypes = dtypes  # Those that the backend has.
-        self.conventions = conventions
+        self.costs, self.conventions = costs, conventions
         self.arrays: list[Array] = []
         self.nodes: list[Node] = []
         self.scalars: list[float] = []

@@ -19,7 +19,7 @@ from npufuse.lowering.infer import (
     require,
     strides_like,
 )
-from npufuse.lowering.registry import Function, declare
+from npufuse.lowering.registry import Declared, declare
 from npufuse.refusal import Refusal
 from npufuse.torch_private import OpOverload
 
@@ -33,7 +33,7 @@ def pointwise(
     constants: Container[float] = (),
     strides: Callable[..., Shape | None] | None = None,
     wraps_numbers: bool = True,
-) -> Callable[[Function], Function]:
+) -> Callable[[Declared], Declared]:
     """Declares the decorated formula for `ops`.
 
     The formula gets the op's arguments in the wide type of the promoted dtype, and its result is rounded to that dtype
@@ -48,7 +48,7 @@ def pointwise(
     wraps_numbers: eager turns a number among the operands into a 0-dim tensor, which has a say in the strides.
     """
 
-    def register(formula: Function) -> Function:
+    def register(formula: Declared) -> Declared:
         takes_dtype = "dtype" in inspect.signature(formula).parameters
 
         def lower(trace: Trace, *args: Any, **keywords: Any) -> Array:

@@ -13,7 +13,7 @@ from npufuse.torch_private import OpOverload, Parameter, name_of, parameters_of
 # It takes a `Trace` and the op's arguments, each tensor as an `Array` and each run-time number as a `Scalar`. It
 # returns the results as arrays, or raises `Refused`.
 Lowering = Callable[..., Any]
-Function = TypeVar("Function", bound=Callable[..., Any])
+Declared = TypeVar("Declared", bound=Callable[..., Any])
 
 # What people write, and a pattern for the declared ops that it arrives as, forward and backward.
 _WRITTEN_AS = {
@@ -64,7 +64,7 @@ class Declaration:
     sweeps: Callable[..., bool] | None = None
 
 
-class Form(NamedTuple):
+class OpForm(NamedTuple):
     """One overload that a declaration serves."""
 
     op: OpOverload
@@ -76,10 +76,10 @@ _declarations: dict[tuple[str, str, tuple[str, ...]], Declaration] = {}
 on_change: list[Callable[[], None]] = []  # Whoever memoises `find` adds a way to forget.
 
 
-def declare(*ops: OpOverload, **traits: Any) -> Callable[[Function], Function]:
+def declare(*ops: OpOverload, **traits: Any) -> Callable[[Declared], Declared]:
     """Declares the decorated lowering for these functional overloads. `traits` are fields of `Declaration`."""
 
-    def register(lower: Function) -> Function:
+    def register(lower: Declared) -> Declared:
         for op in ops:
             _declarations[op.namespace, name_of(op), input_types(parameters_of(op))] = Declaration(op, lower, **traits)
         for forget in on_change:
@@ -97,7 +97,7 @@ def functional_name(name: str) -> str:
     return re.sub(r"^__i(\w+)__$", r"__\1__", name) if name.endswith("__") else name.removesuffix("_")
 
 
-def find(op: OpOverload) -> Form | None:
+def find(op: OpOverload) -> OpForm | None:
     name, parameters = name_of(op), parameters_of(op)
     declaration = _declarations.get((op.namespace, functional_name(name), input_types(parameters)))
     targets = [parameter.name for parameter in parameters if parameter.is_out]
@@ -105,7 +105,7 @@ def find(op: OpOverload) -> Form | None:
         targets.append(parameters[0].name)
     if declaration is None or len(targets) > 1 or (parameters[-1].is_out and not declaration.fuses_out):
         return None
-    return Form(op, declaration, targets[0] if targets else None)
+    return OpForm(op, declaration, targets[0] if targets else None)
 
 
 def overloads(namespace: str, name: str) -> list[OpOverload]:
@@ -117,7 +117,7 @@ def _spellings(name: str) -> tuple[str, str]:
     return name, f"__i{name[2:]}" if name.endswith("__") else f"{name}_"
 
 
-def forms() -> Iterator[Form]:
+def forms() -> Iterator[OpForm]:
     """Every overload that is fused, other than the foreach ones."""
     for namespace, name in dict.fromkeys(key[:2] for key in _declarations):
         for spelling in _spellings(name):

@@ -19,7 +19,7 @@ from npufuse.lowering.foreach import Foreach
 from npufuse.lowering.infer import from_torch, is_contiguous, require
 from npufuse.lowering.key import CPU, NumberClass, TensorEntry, decode
 from npufuse.lowering.options import Options
-from npufuse.lowering.registry import Form
+from npufuse.lowering.registry import OpForm
 from npufuse.refusal import Refusal, Refused
 from npufuse.torch_private import OpOverload, name_of, parameters_of
 
@@ -54,7 +54,7 @@ class Bounds(NamedTuple):
 class Operator:
     """An overload that has a lowering. A foreach op has its member's, and `members` says how to split its arguments."""
 
-    def __init__(self, op: OpOverload, form: Form, members: Foreach | None = None) -> None:
+    def __init__(self, op: OpOverload, form: OpForm, members: Foreach | None = None) -> None:
         self.op, self.name, self.form, self.members = op, name_of(op), form, members
 
 
@@ -83,7 +83,7 @@ class Signature:
         self.device = device_for(self.torch_device, options.backend)
         backend = self.device.backend
 
-        self.trace = trace = DeviceTrace(backend.limits.dtypes, self.device.conventions)
+        self.trace = trace = DeviceTrace(backend.limits.dtypes, backend.costs, self.device.conventions)
         self.tensors: list[Array | Scalar] = []
         self.host_numbers: list[int] = []  # The tensors that are 0-dim host tensors beside device operands.
         numbers = iter([trace.scalar(leaf.sample) for leaf in leaves if isinstance(leaf, NumberClass)])
@@ -155,7 +155,7 @@ class Signature:
             self.tensors.append(self.trace.scalar(1.0 if dtype.is_float else 1, dtype))
         return self.tensors[-1]
 
-    def _lower(self, form: Form, args: tuple, kwargs: dict[str, Any]) -> tuple[Array | None, ...]:
+    def _lower(self, form: OpForm, args: tuple, kwargs: dict[str, Any]) -> tuple[Array | None, ...]:
         trace, declaration = self.trace, form.declaration
         parameters = parameters_of(form.op)
         given = dict(zip([each.name for each in parameters], args, strict=False)) | kwargs

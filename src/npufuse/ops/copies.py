@@ -20,7 +20,6 @@ from npufuse.refusal import Refusal
 
 aten = torch.ops.aten
 _MAX_PIECED_STEPS = 8
-_MAX_CACHED_BYTES = 512 << 10  # A row of this size can be read again for each step without going to memory.
 _ELEMENTWISE: dict[str, Any] = {"dtypes": EVERY_DTYPE, "is_pointwise": True, "takes_numbers": True}
 
 
@@ -173,7 +172,7 @@ def select_backward(trace: Trace, grad: Array, shape: Shape, axis: int, index: i
     index = wrap_axis(index, shape[axis])
     require(grad.shape == spliced(shape, axis))
     row = grad.reshape(spliced(shape, axis, 1))
-    if shape[axis] > _MAX_PIECED_STEPS and row.view.traffic <= _MAX_CACHED_BYTES and row.dtype.is_float:
+    if shape[axis] > _MAX_PIECED_STEPS and row.view.traffic <= trace.costs.reread_bytes and row.dtype.is_float:
         # A loop over the steps adds up one of these for each. In this form the sum is one kernel, with no zeros stored.
         is_selected = trace.iota(shape, axis, I32).eq(trace.size(index, I32))
         return trace.result(where(is_selected, row.widen(), 0), row.dtype)

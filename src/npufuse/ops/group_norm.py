@@ -22,7 +22,7 @@ def _copy(out: torch.Tensor, operands: Sequence[torch.Tensor], _scalars: Sequenc
     out.copy_(operands[0])
 
 
-class _Groups:
+class _ChannelGroups:
     """An input seen as [batch, group, channel of the group, *positions]."""
 
     def __init__(self, trace: Trace, x: Array, batch: int, channels: int, positions: int, groups: int) -> None:
@@ -102,7 +102,7 @@ def group_norm(
     count: int,
     eps: Scalar,
 ) -> tuple[Array, ...]:
-    dtype, groups = parameter_dtype(x, [weight, bias]), _Groups(trace, x, batch, channels, positions, count)
+    dtype, groups = parameter_dtype(x, [weight, bias]), _ChannelGroups(trace, x, batch, channels, positions, count)
     mean, variance = groups.moments()
     scale = 1 / f.sqrt(variance + number(eps, dtype))
     factor = affine(groups.spread(scale), groups.of_channels(weight), None)
@@ -125,7 +125,10 @@ def group_norm_backward(
     wanted: Sequence[bool],
 ) -> tuple[Array | None, ...]:
     """One pass sums over each channel's positions. All three gradients follow from those sums."""
-    dtype, groups = parameter_dtype(x, [mean, scale, weight]), _Groups(trace, x, batch, channels, positions, count)
+    dtype, groups = (
+        parameter_dtype(x, [mean, scale, weight]),
+        _ChannelGroups(trace, x, batch, channels, positions, count),
+    )
     shared_float([grad, x])
     require(weight is not None or dtype is x.dtype or not any(wanted[1:]))  # Releases differ on their dtype then.
     g, centered = groups.split(grad).widen(), groups.x.widen() - groups.spread(groups.of_groups(mean))

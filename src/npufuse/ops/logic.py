@@ -18,18 +18,18 @@ from npufuse.refusal import Refusal
 aten = torch.ops.aten
 BINARY = (0, 1)
 
-Binary = Callable[[Value, Value], Value]
+_OfTwo = Callable[[Value, Value], Value]
 
 
-def _comparison(compare: Binary) -> Binary:
+def _comparison(compare: _OfTwo) -> _OfTwo:
     return lambda a, b: compare(a.to(F32), b.to(F32)) if a.dtype is BOOL else compare(a, b)
 
 
-def _logical(combine: Binary) -> Binary:
+def _logical(combine: _OfTwo) -> _OfTwo:
     return lambda a, b: combine(a.to(BOOL), b.to(BOOL))
 
 
-_COMPARISONS: dict[str, Binary] = {
+_COMPARISONS: dict[str, _OfTwo] = {
     "eq": Value.eq,
     "ne": lambda a, b: ~a.eq(b),
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},

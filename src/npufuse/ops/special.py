@@ -44,7 +44,7 @@ def _sin_pi(turns: Value) -> Value:
     return turns * series(turns * turns, _sin_pi_taylor, 0, 0.25)
 
 
-class _Route(NamedTuple):
+class _GammaRoute(NamedTuple):
     """How gamma(x) is found: far below 0 from gamma(-x), far above it by Stirling's series, and else from gamma(2 + t).
 
     The way to 2 + t is by steps of 1, each of which divides or multiplies by one of `factors`.
@@ -59,7 +59,7 @@ class _Route(NamedTuple):
     bernoulli: tuple[float, ...]  # As many as the series needs.
 
 
-def _route(x: Value) -> _Route:
+def _route(x: Value) -> _GammaRoute:
     steps, terms = (5, 3) if x.dtype is F32 else (6, 8)
     is_reflected = x <= _LOW - 3
     y = f.where(is_reflected, -x, x)
@@ -67,7 +67,7 @@ def _route(x: Value) -> _Route:
     count, direction = abs(whole - 2), f.copysign(1, 1.5 - whole)
     first = f.where(whole < 2, y, y - 1)
     factors = [(f.fma(direction, step, first) if step else first, count > step) for step in range(steps)]
-    return _Route(is_reflected, y, count > steps, y - whole, direction, factors, _BERNOULLI[:terms])
+    return _GammaRoute(is_reflected, y, count > steps, y - whole, direction, factors, _BERNOULLI[:terms])
 
 
 @pointwise(aten.lgamma.default, integers_to_float=True)

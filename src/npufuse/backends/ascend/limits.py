@@ -46,6 +46,7 @@ COSTS = Costs(
     build=3.0,
     cache_bytes=L2_BYTES,
     cached_byte=1 / L2_BANDWIDTH,
+    reread_bytes=512 << 10,  # A guess, far below the second-level cache, because the results stream through it too.
     # A reduction folds a tile, and its result is spread over one again.
     primitives={name: _additions(name) for name in INSTRUCTIONS} | dict.fromkeys(REDUCTIONS, 2.5),
     vendor_is_memory_bound=True,
