@@ -9,7 +9,7 @@ from schedule.graphs import LIMITS, Program
 from npufuse.ir import view as views
 from npufuse.ir.prims import F32
 from npufuse.schedule import dependencies, memory
-from npufuse.schedule.loops import Form, find_chunks, find_uncut
+from npufuse.schedule.loops import Form, find_chunks, find_unsplit
 
 
 def kernels(program):
@@ -133,7 +133,7 @@ def test_independent_iterations_and_short_loops_are_left_whole():
     assert find_chunks(forms("a" * 8), [[], *[[at] for at in range(7)]]) == []
 
 
-@pytest.mark.parametrize(("terms", "uncut"), [(3, 0), (6, 11)])
-def test_only_a_short_sum_of_pieced_results_is_cut(terms, uncut):
+@pytest.mark.parametrize(("terms", "unsplit"), [(3, 0), (6, 11)])
+def test_only_a_short_sum_of_pieced_results_is_cut(terms, unsplit):
     sources = [[at - 2, at - 1] if at % 2 == 0 and at else [] for at in range(2 * terms - 1)]
-    assert len(find_uncut(forms("p" + "pa" * (terms - 1), pieced="p"), sources)) == uncut
+    assert len(find_unsplit(forms("p" + "pa" * (terms - 1), pieced="p"), sources)) == unsplit

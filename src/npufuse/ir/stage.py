@@ -76,7 +76,7 @@ class Graph(NamedTuple):
     unfused: dict[
         int, Vendor
     ]  # For each call that may be left to PyTorch, a node that does the work of all of its own.
-    uncut: Collection[int] = ()  # The calls whose stages must not be cut into pieces.
+    unsplit: Collection[int] = ()  # The calls whose stages must not be cut into pieces.
 
     def temporary(self, nbytes: int) -> int:
         """A new buffer. These count down from -1, clear of the buffers that stand for storages."""

@@ -1,14 +1,20 @@
 """Derives each foreach op from the declared op that it applies to every member of its lists."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+from npufuse.ir.expr import Array, Scalar
+from npufuse.ir.stage import Node
+from npufuse.ir.trace import Trace
+from npufuse.ir.view import IOTA, View
 from npufuse.lowering import registry
 from npufuse.torch_private import OpOverload, Parameter, name_of, parameters_of
 
 PREFIX = "_foreach_"
 _MEMBER_NAMES = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
 _LISTS = {"List[Tensor]": "Tensor", "List[number]": "number"}
+
+Results = tuple[Array | None, ...]
 
 
 class Foreach(NamedTuple):
@@ -35,6 +41,56 @@ class Foreach(NamedTuple):
             (member_args, {keyword: column[index] for keyword, column in named})
             for index, member_args in enumerate(zip(*positional, strict=True))
         ]
+
+
+class _Lowered(NamedTuple):
+    """What the lowering of one member added to the trace."""
+
+    arguments: list[Any]
+    arrays: list[Array]
+    scalars: range
+    nodes: list[Node]
+    results: Results
+
+
+def lower_members(trace: Trace, members: list[tuple[tuple, dict[str, Any]]], lower: Callable[..., Results]) -> Results:
+    """The results of all members. One that is like an earlier member gets a copy of its nodes, which is far quicker."""
+    known: dict[Hashable, _Lowered] = {}
+    results: list[Array | None] = []
+    for args, kwargs in members:
+        arguments = [*args, *kwargs.values()]
+        key = tuple(
+            [a.view[1:] if isinstance(a, Array) else repr(a[1:] if type(a) is Scalar else a) for a in arguments]
+        )
+        if key in known:
+            results += _repeat(trace, known[key], arguments)
+            continue
+        arrays, scalars, nodes = len(trace.arrays), len(trace.scalars), len(trace.nodes)
+        results += (own := lower(args, kwargs))
+        if not trace.index_checks:
+            added = trace.arrays[arrays:], range(scalars, len(trace.scalars)), trace.nodes[nodes:]
+            known[key] = _Lowered(arguments, *added, own)
+    return tuple(results)
+
+
+def _repeat(trace: Trace, earlier: _Lowered, arguments: list[Any]) -> Results:
+    buffers, slots = {IOTA: IOTA}, {slot: trace.scalar(trace.scalars[slot]).slot for slot in earlier.scalars}
+    for old, new in zip(earlier.arguments, arguments, strict=True):
+        if isinstance(old, Array):
+            buffers[old.view.buffer] = new.view.buffer
+        elif type(old) is Scalar:
+            slots[old.slot] = new.slot
+
+    def moved(view: View) -> View:
+        return View(buffers[view.buffer], *view[1:])
+
+    for array in earlier.arrays:
+        buffers[array.view.buffer] = len(trace.arrays)
+        trace.arrays.append(Array(moved(array.view)))
+    for node in earlier.nodes:
+        trace.nodes.append(copy := node.over(tuple(map(moved, node.loads)), moved(node.store)))
+        copy.scalars = tuple([slots[slot] for slot in node.scalars])
+    return tuple([None if result is None else Array(moved(result.view)) for result in earlier.results])
 
 
 def find(op: OpOverload) -> Foreach | None:

@@ -11,7 +11,8 @@ from npufuse.refusal import Refusal
 
 
 def refuse(nodes: Iterable[Node], limits: Limits) -> Refusal | None:
-    for node in nodes:
+    # The like members of a foreach call share their bodies, and one stands for all.
+    for node in {id(node.body) if isinstance(node, Stage) else id(node): node for node in nodes}.values():
         if isinstance(node, Vendor) and not node.is_product:
             continue
         for view in (node.store, *node.loads):

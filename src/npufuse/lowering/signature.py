@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -97,7 +97,8 @@ class Signature:
         members = operator.members.split(self.args, self.kwargs) if operator.members else [(self.args, self.kwargs)]
         if members is None:
             raise Refused(Refusal.ARGUMENTS)
-        results = [result for member in members for result in self._lower(form, *member)]
+        lower = partial(self._lower, form)
+        results = foreach.lower_members(trace, members, lower) if operator.members else lower(*members[0])
         require(trace.nodes, Refusal.EMPTY)
         if reason := gates.refuse(trace.nodes, backend.limits):
             raise Refused(reason)

@@ -70,7 +70,9 @@ def facts_of(signature: Signature, may_leave: bool) -> Facts:
             structure += buffer, dtype, len(shape)
             sizes += offset, reach, *shape, *strides
     stages = [node for node in trace.nodes if isinstance(node, Stage)]
-    additions = sum([prod(stage.shape) * costs.additions(stage.body) for stage in stages])
+    bodies = {id(stage.body): stage.body for stage in stages}  # The members of a foreach call share theirs.
+    prices = {key: costs.additions(body) for key, body in bodies.items()}
+    additions = sum([prod(stage.shape) * prices[id(stage.body)] for stage in stages])
     short_rows = sum([prod(stage.shape[:-1]) for stage in stages if stage.shape[1:] and stage.shape[-1] < SHORT_ROW])
     kernels = ceil(len(signature.stores) / costs.foreach_members) if signature.is_pointwise else 1
     is_elementwise = len(stages) == len(trace.nodes) and not any(stage.reduces for stage in stages)

@@ -17,7 +17,7 @@ from npufuse.runtime.outline import facts_of
 from npufuse.runtime.reuse import Reuse
 from npufuse.runtime.wiring import Wired, wire
 from npufuse.schedule import KernelCall, Schedule, Target, schedule
-from npufuse.schedule.loops import find_chunks, find_uncut
+from npufuse.schedule.loops import find_chunks, find_unsplit
 from npufuse.schedule.memory import MemoryBound
 from npufuse.schedule.steps import Step, finish
 
@@ -31,7 +31,7 @@ class _Calls(NamedTuple):
     calls: tuple[Wired, ...]
     live: tuple[int, ...]
     fresh: tuple[tuple[int, int], ...]
-    uncut: tuple[int, ...] = ()  # For a chunk, what `find_uncut` saw in the calls around it.
+    unsplit: tuple[int, ...] = ()  # For a chunk, what `find_unsplit` saw in the calls around it.
 
 
 class _Known:
@@ -40,7 +40,7 @@ class _Known:
     def __init__(self) -> None:
         self.reuse = Reuse[Schedule]()
         self.chunks: list[int] | None = None  # The calls at which it is cut, if it has loops.
-        self.uncut: set[int] = set()
+        self.unsplit: set[int] = set()
 
 
 @lru_cache(maxsize=MAX_STRUCTURES)
@@ -70,21 +70,25 @@ def _schedule(given: _Calls, device: Device, options: Options) -> Schedule:
     wiring = tuple([(kinds.setdefault(call.signature, len(kinds)), call.slots) for call in calls])
     facts = [facts_of(signature, not options.fuses_all) for signature in kinds]
     moved = tuple([(at, index) for at, call in enumerate(calls) for index, _ in call.offsets])
-    structure: Any = device, options, tuple([f.form for f in facts]), wiring, moved, live, tuple(fresh), given.uncut
+    structure: Any = device, options, tuple([f.form for f in facts]), wiring, moved, live, tuple(fresh), given.unsplit
     known = _known(structure)
     if known.chunks is None:
         forms, sources = [facts[kind].form for kind, _ in wiring], _sources(calls)
-        known.uncut, known.chunks = find_uncut(forms, sources).union(given.uncut), find_chunks(forms, sources)
-    if known.chunks and (planned := _schedule_chunks(given, known.chunks, known.uncut, device, options)):
+        known.unsplit, known.chunks = find_unsplit(forms, sources).union(given.unsplit), find_chunks(forms, sources)
+    if known.chunks and (planned := _schedule_chunks(given, known.chunks, known.unsplit, device, options)):
         return planned
 
-    def work(sizes: list[Any], runs: Sequence[Any]) -> Schedule:
-        rest = iter(sizes)
-        outlines = [each.outline.resized(rest, run) for each, run in zip(facts, runs, strict=True)]
-        offsets = [tuple([(index, next(rest)) for index, _ in call.offsets]) for call in calls]
+    def work(given_sizes: list[Any], runs: Sequence[Any]) -> Schedule:
+        if given_sizes is sizes:  # They are the calls' own, and not symbols.
+            outlines, offsets, nbytes = [each.outline for each in facts], [call.offsets for call in calls], fresh.copy()
+        else:
+            rest = iter(given_sizes)
+            outlines = [each.outline.resized(rest, run) for each, run in zip(facts, runs, strict=True)]
+            offsets = [tuple([(index, next(rest)) for index, _ in call.offsets]) for call in calls]
+            nbytes = dict(zip(fresh, rest, strict=True))
         placed = [(outlines[kind], slots, each) for (kind, slots), each in zip(wiring, offsets, strict=True)]
-        graph = wire(placed, live, dict(zip(fresh, rest, strict=True)))
-        return schedule(graph._replace(uncut=known.uncut), _target(device, options))
+        graph = wire(placed, live, nbytes)
+        return schedule(graph._replace(unsplit=known.unsplit), _target(device, options))
 
     sizes: list[int] = []
     for each in facts:
@@ -117,7 +121,7 @@ def _sources(calls: Sequence[Wired]) -> list[list[int]]:
 
 
 def _schedule_chunks(
-    given: _Calls, starts: list[int], uncut: set[int], device: Device, options: Options
+    given: _Calls, starts: list[int], unsplit: set[int], device: Device, options: Options
 ) -> Schedule | None:
     """Schedules each chunk with its slots numbered from 0, so that equal chunks are scheduled once.
 
@@ -142,14 +146,14 @@ def _schedule_chunks(
             ),
             tuple([local for slot, local in slots.items() if slot in whole.live or last_uses[slot] >= stop]),
             tuple([(local, unwritten.pop(slot)) for slot, local in slots.items() if slot in unwritten]),
-            tuple([position - start for position in range(start, stop) if position in uncut]),
+            tuple([position - start for position in range(start, stop) if position in unsplit]),
         )
         part = _schedule_chunk(chunk, device, options)
         buffers = dict(enumerate(slots)) | {IOTA: IOTA}
         buffers |= {local: whole.temporary(nbytes) for local, nbytes in part.fresh.items() if local < 0}
         first = numbers[-1] + len(constants)
         scalars = [*range(numbers[start], numbers[stop]), *range(first, first + len(part.constants))]
-        steps += [step.renumbered(buffers, scalars, start) for step in part.steps]
+        steps += [step.renumbered(buffers, scalars, range(start, stop)) for step in part.steps]
         left += [start + position for position in part.left]
         constants += part.constants
     if not MemoryBound(whole, uses).holds(steps):

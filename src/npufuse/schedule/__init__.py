@@ -8,8 +8,9 @@ from npufuse.schedule.assemble import KernelCall
 from npufuse.schedule.dependencies import Crowded
 from npufuse.schedule.jobs import join_jobs
 from npufuse.schedule.memory import MemoryBound
+from npufuse.schedule.repeats import find_broadcasts, fuse_repeats
 from npufuse.schedule.steps import Schedule, Step, finish
-from npufuse.schedule.window import Fused, Target, fuse
+from npufuse.schedule.window import Fused, Target
 
 __all__ = ["KernelCall", "Schedule", "Target", "schedule"]
 
@@ -41,7 +42,7 @@ class _Windows:
     """The graph's calls, cut into runs that are fused apart."""
 
     def __init__(self, graph: Graph, uses: list[tuple[int, int]], target: Target) -> None:
-        self.starts = [0]
+        self.starts = [0, *find_broadcasts(graph)]
         self._graph, self._target = graph, target
         self._calls = [node.call for node in graph.nodes]
         self._fused: dict[tuple[int, int], Fused] = {}
@@ -69,4 +70,4 @@ class _Windows:
         buffers = {view.buffer for node in nodes for view in (node.store, *node.loads)}
         live = {buffer for buffer in buffers if buffer in graph.live or self._last_uses[buffer] >= stop}
         unwritten = {buffer for buffer in buffers if buffer in graph.fresh and self._first_uses[buffer] >= start}
-        return fuse(graph._replace(nodes=nodes, live=live), unwritten, self._target)
+        return fuse_repeats(graph._replace(nodes=nodes, live=live), unwritten, self._target)

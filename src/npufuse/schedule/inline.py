@@ -37,7 +37,7 @@ class _Recipe(NamedTuple):
 def inline(graph: Graph, limits: Limits, costs: Costs) -> list[Node]:
     inliner = _Inliner(graph, limits, costs)
     for node in graph.nodes:
-        inliner.budget, inliner.may_cut = MAX_REWRITES, node.call not in graph.uncut
+        inliner.budget, inliner.may_cut = MAX_REWRITES, node.call not in graph.unsplit
         inliner.emit(node)
     return inliner.nodes
 

@@ -23,7 +23,7 @@ class Form(NamedTuple):
     is_pieced: bool  # It writes a result in pieces.
 
 
-def find_uncut(forms: Sequence[Form], sources: Sequence[Sequence[int]]) -> set[int]:
+def find_unsplit(forms: Sequence[Form], sources: Sequence[Sequence[int]]) -> set[int]:
     """The calls of chains that meet too many results in pieces, as the sum of a loop's sliced gradients does.
 
     Each piece would cut the rest of the chain once more. `sources` has, for each call, the calls that it reads from.
@@ -34,11 +34,11 @@ def find_uncut(forms: Sequence[Form], sources: Sequence[Sequence[int]]) -> set[i
         met.append(pieced | {call} if form.is_pieced else pieced)
         if len(pieced) > MAX_PIECED_INPUTS:
             met[-1] = set(sorted(pieced)[: MAX_PIECED_INPUTS + 1])
-    uncut = {call for call, pieced in enumerate(met) if len(pieced) > MAX_PIECED_INPUTS}
-    for call in reversed(range(len(forms))) if uncut else ():
-        if call in uncut:
-            uncut.update([source for source in sources[call] if forms[source].is_elementwise])
-    return uncut
+    unsplit = {call for call, pieced in enumerate(met) if len(pieced) > MAX_PIECED_INPUTS}
+    for call in reversed(range(len(forms))) if unsplit else ():
+        if call in unsplit:
+            unsplit.update([source for source in sources[call] if forms[source].is_elementwise])
+    return unsplit
 
 
 def find_chunks(forms: Sequence[Form], sources: Sequence[Sequence[int]]) -> list[int]:

@@ -14,6 +14,7 @@ from npufuse.ir.view import IOTA, View
 from npufuse.schedule.assemble import KernelCall
 
 Work = KernelCall | Vendor
+_Numbering = Sequence[int] | Mapping[int, int]  # For each old number, the new one.
 
 
 class Step(NamedTuple):
@@ -40,8 +41,8 @@ class Step(NamedTuple):
             {call for work in self.parts for call in ([work.call] if isinstance(work, Vendor) else work.calls)}
         )
 
-    def renumbered(self, buffers: Mapping[int, int], scalars: Sequence[int], first_call: int) -> "Step":
-        """The same as part of a larger schedule, in which buffers, scalars and calls have other numbers."""
+    def renumbered(self, buffers: Mapping[int, int], scalars: _Numbering, calls: _Numbering) -> "Step":
+        """The same step on other buffers, scalars and calls."""
 
         def moved(views: Iterable[View]) -> tuple[View, ...]:
             return tuple([View(buffers[view.buffer], *view[1:]) for view in views])
@@ -50,9 +51,9 @@ class Step(NamedTuple):
         for work in self.parts:
             views, own = moved(views_of(work)), tuple([scalars[slot] for slot in work.scalars])
             if isinstance(work, Vendor):
-                parts.append(Vendor(views[1:], views[0], own, first_call + work.call, work.run))
+                parts.append(Vendor(views[1:], views[0], own, calls[work.call], work.run))
             else:
-                parts.append(KernelCall(work.kernel, views, own, tuple([first_call + call for call in work.calls])))
+                parts.append(KernelCall(work.kernel, views, own, tuple([calls[call] for call in work.calls])))
         places = tuple([(buffers[buffer], offset) for buffer, offset in self.places])
         return Step(tuple(parts), self.kernel, self.geometries, places, tuple([scalars[at] for at in self.scalars]))
 
