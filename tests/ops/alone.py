@@ -4,7 +4,7 @@ import warnings
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from npufuse.runtime import flush, outline, planning
+from npufuse.runtime import flush, planning, template
 from npufuse.runtime.unfused import unfused_node
 from npufuse.schedule import window
 
@@ -38,14 +38,14 @@ def left_alone():
         return node
 
     def forget():
-        outline.facts_of.cache_clear()
+        template.info_of.cache_clear()
         flush.plans.clear()
 
     forget()
     try:
         with (
-            patch.object(outline, "unfused_node", watched),
-            patch.object(planning, "facts_of", lambda signature, _: outline.facts_of(signature, True)),
+            patch.object(template, "unfused_node", watched),
+            patch.object(planning, "info_of", lambda signature, _: template.info_of(signature, True)),
             patch.object(window, "_slow_calls", _every_call),
         ):
             yield ran, faults

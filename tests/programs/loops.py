@@ -136,7 +136,7 @@ class Peak(TorchDispatchMode):
 
 def fused(program, given, backend, totals):
     """The results, the report and the peak, with the memory bound scaled down to these tensors."""
-    peak, provide, inline, facts_of = Peak(), Memory.provide, window.inline, planning.facts_of
+    peak, provide, inline, info_of = Peak(), Memory.provide, window.inline, planning.info_of
 
     def watched_provide(self, slot, nbytes):
         address = provide(self, slot, nbytes)
@@ -154,7 +154,7 @@ def fused(program, given, backend, totals):
         stack.enter_context(mock.patch.object(Memory, "provide", watched_provide))
         stack.enter_context(mock.patch.object(window, "inline", counted_inline))
         if program.leaves_lone_ops:
-            stack.enter_context(mock.patch.object(planning, "facts_of", lambda signature, _: facts_of(signature, True)))
+            stack.enter_context(mock.patch.object(planning, "info_of", lambda signature, _: info_of(signature, True)))
         with npufuse.fusion(backend=backend, min_numel=0, poison=True) as report:
             results = program(given)
     return results, report, peak.most

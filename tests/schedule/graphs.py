@@ -19,7 +19,7 @@ LIMITS = CpuBackend.limits
 
 class Program(Trace):
     def __init__(self):
-        super().__init__(EVERY_DTYPE, Conventions())
+        super().__init__(EVERY_DTYPE, CpuBackend.costs, Conventions())
         self.inputs = {}
 
     def input(self, tensor):

@@ -9,7 +9,7 @@ from schedule.graphs import LIMITS, Program
 from npufuse.ir import view as views
 from npufuse.ir.prims import F32
 from npufuse.schedule import dependencies, memory
-from npufuse.schedule.loops import Form, find_chunks, find_unsplit
+from npufuse.schedule.loops import CallPattern, find_chunks, find_unsplit
 
 
 def kernels(program):
@@ -112,11 +112,11 @@ def test_many_writes_to_one_buffer_are_ordered_in_linear_time(monkeypatch, kind)
         assert len(kernels(p)) <= 5
         return len(made) / count
 
-    assert comparisons(400) <= (6 * dependencies.MAX_MEETINGS if kind == "growing prefix" else 4)
+    assert comparisons(400) <= (6 * dependencies.MAX_OVERLAP_TESTS if kind == "growing prefix" else 4)
 
 
 def forms(structures, pieced=()):
-    return [Form(each, False, True, each in pieced) for each in structures]
+    return [CallPattern(each, False, True, each in pieced) for each in structures]
 
 
 @pytest.mark.parametrize("count", range(9, 30))

@@ -11,7 +11,7 @@ import torch
 
 from npufuse.backends.base import Backend, Cube, Device, Driver
 from npufuse.backends.cpu.backend import CpuBackend
-from npufuse.backends.cpu.memory import MIN_POOLED_BYTES
+from npufuse.backends.cpu.runtime import MIN_POOLED_BYTES
 from npufuse.ir.conventions import Conventions
 from npufuse.ir.view import Shape
 from npufuse.refusal import Refusal, Refused

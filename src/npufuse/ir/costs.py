@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from npufuse.ir.kernel import Instr
 from npufuse.ir.prims import cost
 
+_NEAR_STRIDE = 16  # In elements. Up to this, neighbours in a loop share a cache line or lie in the next.
+
 
 @dataclass(frozen=True, eq=False)
 class Costs:
@@ -24,13 +26,21 @@ class Costs:
     row_additions: float = 0.0  # What a generated kernel spends on each operand at the start of a row.
     primitives: Mapping[str, float] = field(default_factory=dict)  # Where `prims.cost` is wrong for this backend.
     faster_alone: frozenset[str] = frozenset()  # The ops whose generated kernel beats PyTorch's with nothing fused.
+    # Where PyTorch's kernel for an op has been timed, what it spends on each element, in additions.
+    eager_additions: Mapping[str, float] = field(default_factory=dict)
+    transposed_additions: float = 0.0  # For each element of an operand that is walked across its rows, in any kernel.
     foreach_members: int = 1  # How many tensors of a foreach op one of PyTorch's kernels takes.
-    alone_speedup: float = 1.0  # How much longer PyTorch takes over the arithmetic of those.
+    alone_speedup: float = 1.0  # How much longer PyTorch takes over the arithmetic of the other `faster_alone` ops.
     vendor_is_memory_bound: bool = False  # Whether PyTorch's kernels are taken to hide all their arithmetic.
 
     def additions(self, body: Iterable[Instr]) -> float:
         """The arithmetic for one element."""
         return sum([self.primitives.get(instr.prim, cost(instr.prim)) for instr in body])
+
+    def transposing(self, strides: Iterable[int]) -> float:
+        """What each element costs, in additions, given each operand's stride in the innermost loop."""
+        price = self.transposed_additions
+        return price and price * sum([stride > _NEAR_STRIDE for stride in strides])
 
     def seconds(self, nbytes: float, additions: float, working_set: float | None = None) -> float:
         """How long one kernel runs. Its arithmetic and its transfers overlap.

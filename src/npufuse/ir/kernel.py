@@ -162,6 +162,15 @@ class Geometry(NamedTuple):
     reaches: tuple[int, ...] = ()  # Each operand's `View.reach`, or nothing if the kernel has no `take`.
 
 
+class ShortRows(NamedTuple):
+    """When a kernel whose last axis is short is better vectorised along another axis."""
+
+    max_kept: int  # The length up to which a last axis is short,
+    max_reduced: int  # and the same if it is reduced.
+    min_other_size: int
+    max_other_stride: int
+
+
 @dataclass(frozen=True)
 class Limits:
     """What one backend's kernels can hold. The gates and the scheduler stay within it."""
@@ -183,5 +192,10 @@ class Limits:
     transposes_products: bool = False  # Whether the vendor's GEMM may be asked for a product's transpose instead.
     max_matrix_side: int = 2**31 - 1  # The longest dense side of a matrix in a product.
     max_column_sums: int = 0  # They also count as stores.
+    # Column sums take further launches, and each core writes a row for each. With less than this, that costs more than
+    # the pass over memory that they save.
+    min_column_sum_elements: int = 0
+    min_rows_per_column_sum: int = 0
+    short_rows: ShortRows | None = None  # It needs `strided_lanes`.
     # Whether a row of this length fits beside a kernel's column sums. The scheduler makes them only where it does.
     holds_row: Callable[[Kernel, int], bool] = lambda kernel, columns: True

@@ -22,11 +22,11 @@ PATIENCE_SECONDS = 5.0  # Once a process has waited this long for compilers in a
 _SIGNAL_SECONDS = 0.1  # A signal that reaches another thread, or comes just before a wait, does not cut that short.
 
 
-class _ThisThread(threading.local):
+class _WorkerFlag(threading.local):
     is_worker = False
 
 
-_this_thread = _ThisThread()
+_this_thread = _WorkerFlag()
 
 
 class Build:

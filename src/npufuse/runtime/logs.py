@@ -15,11 +15,11 @@ logger = logging.getLogger("npufuse")
 held: deque[logging.LogRecord] = deque(maxlen=1024)
 
 
-class _ThisThread(threading.local):
+class _AwaitedFlag(threading.local):
     is_awaited = False  # It is flushing, or it is a build worker.
 
 
-this_thread = _ThisThread()
+this_thread = _AwaitedFlag()
 
 
 def _passes(record: logging.LogRecord) -> bool:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from npufuse.backends.base import Device
 from npufuse.ir.costs import Costs
 from npufuse.ir.stage import Graph
+from npufuse.ir.symbolic_cache import SymbolicCache
 from npufuse.ir.verify import verify_use
 from npufuse.ir.view import IOTA
 from npufuse.lowering.options import Options
 from npufuse.lowering.signature import Signature
-from npufuse.runtime.outline import facts_of
-from npufuse.runtime.reuse import Reuse
+from npufuse.runtime.template import info_of
 from npufuse.runtime.wiring import Wired, wire
 from npufuse.schedule import KernelCall, Schedule, Target, schedule
 from npufuse.schedule.loops import find_chunks, find_unsplit
@@ -38,7 +38,7 @@ class _Known:
     """What was learnt from one structure of calls."""
 
     def __init__(self) -> None:
-        self.reuse = Reuse[Schedule]()
+        self.reuse = SymbolicCache[Schedule]()
         self.chunks: list[int] | None = None  # The calls at which it is cut, if it has loops.
         self.unsplit: set[int] = set()
 
@@ -68,34 +68,37 @@ def _schedule(given: _Calls, device: Device, options: Options) -> Schedule:
     calls, live, fresh = given.calls, given.live, dict(given.fresh)
     kinds: dict[Signature, int] = {}
     wiring = tuple([(kinds.setdefault(call.signature, len(kinds)), call.slots) for call in calls])
-    facts = [facts_of(signature, not options.fuses_all) for signature in kinds]
+    infos = [info_of(signature, not options.fuses_all) for signature in kinds]
     moved = tuple([(at, index) for at, call in enumerate(calls) for index, _ in call.offsets])
-    structure: Any = device, options, tuple([f.form for f in facts]), wiring, moved, live, tuple(fresh), given.unsplit
-    known = _known(structure)
+    structure = tuple([info.pattern for info in infos]), wiring, moved, live, tuple(fresh), given.unsplit
+    key: Any = device, options, structure
+    known = _known(key)
     if known.chunks is None:
-        forms, sources = [facts[kind].form for kind, _ in wiring], _sources(calls)
-        known.unsplit, known.chunks = find_unsplit(forms, sources).union(given.unsplit), find_chunks(forms, sources)
+        patterns, sources = [infos[kind].pattern for kind, _ in wiring], _sources(calls)
+        known.unsplit = find_unsplit(patterns, sources).union(given.unsplit)
+        known.chunks = find_chunks(patterns, sources)
     if known.chunks and (planned := _schedule_chunks(given, known.chunks, known.unsplit, device, options)):
         return planned
 
     def work(given_sizes: list[Any], runs: Sequence[Any]) -> Schedule:
         if given_sizes is sizes:  # They are the calls' own, and not symbols.
-            outlines, offsets, nbytes = [each.outline for each in facts], [call.offsets for call in calls], fresh.copy()
+            templates, offsets = [info.template for info in infos], [call.offsets for call in calls]
+            nbytes = fresh.copy()
         else:
             rest = iter(given_sizes)
-            outlines = [each.outline.resized(rest, run) for each, run in zip(facts, runs, strict=True)]
+            templates = [each.template.resized(rest, run) for each, run in zip(infos, runs, strict=True)]
             offsets = [tuple([(index, next(rest)) for index, _ in call.offsets]) for call in calls]
             nbytes = dict(zip(fresh, rest, strict=True))
-        placed = [(outlines[kind], slots, each) for (kind, slots), each in zip(wiring, offsets, strict=True)]
+        placed = [(templates[kind], slots, each) for (kind, slots), each in zip(wiring, offsets, strict=True)]
         graph = wire(placed, live, nbytes)
         return schedule(graph._replace(unsplit=known.unsplit), _target(device, options))
 
     sizes: list[int] = []
-    for each in facts:
+    for each in infos:
         sizes += each.sizes
     sizes += [*[offset for call in calls for _, offset in call.offsets], *fresh.values()]
-    planned = known.reuse(work, sizes, [each.outline.unfused and each.outline.unfused.run for each in facts])
-    return planned._replace(constants=tuple([number for kind, _ in wiring for number in facts[kind].constants]))
+    planned = known.reuse(work, sizes, [each.template.unfused and each.template.unfused.run for each in infos])
+    return planned._replace(constants=tuple([number for kind, _ in wiring for number in infos[kind].constants]))
 
 
 _schedule_chunk: Any = lru_cache(maxsize=MAX_STRUCTURES)(_schedule)
@@ -167,9 +170,9 @@ def schedule_graph(graph: Graph, constants: Sequence[float], device: Device, opt
 
 def build_graph(calls: Sequence[Wired], live: Collection[int], fresh: Mapping[int, int]) -> tuple[Graph, list[float]]:
     """The calls' nodes, and the scalars that follow their numbers in the table of launch scalars."""
-    facts = [facts_of(call.signature, False) for call in calls]
-    placed = [(each.outline, call.slots, call.offsets) for each, call in zip(facts, calls, strict=True)]
-    return wire(placed, live, dict(fresh)), [number for each in facts for number in each.constants]
+    infos = [info_of(call.signature, False) for call in calls]
+    placed = [(each.template, call.slots, call.offsets) for each, call in zip(infos, calls, strict=True)]
+    return wire(placed, live, dict(fresh)), [number for each in infos for number in each.constants]
 
 
 def eager_seconds(calls: Sequence[Wired], planned: Schedule, costs: Costs, options: Options) -> float:
@@ -177,14 +180,12 @@ def eager_seconds(calls: Sequence[Wired], planned: Schedule, costs: Costs, optio
     working_set, left = _working_set(planned), set(planned.left)
     seconds = costs.eager_op * len(left)
     for signature, count in Counter([call.signature for at, call in enumerate(calls) if at not in left]).items():
-        facts = facts_of(signature, not options.fuses_all)
-        seconds += count * costs.eager_op * facts.kernels
-        if not facts.form.is_vendor:
-            additions = 0 if costs.vendor_is_memory_bound else facts.additions
-            if signature.name in costs.faster_alone:
-                additions *= costs.alone_speedup
+        info = info_of(signature, not options.fuses_all)
+        seconds += count * costs.eager_op * info.kernels
+        if not info.pattern.is_vendor:
+            additions = 0 if costs.vendor_is_memory_bound else info.additions
             seconds += count * costs.seconds(signature.traffic, additions, working_set)
-            seconds += count * costs.eager_row * facts.short_rows
+            seconds += count * costs.eager_row * info.short_rows
     large = {slot: nbytes for slot, nbytes in planned.fresh.items() if slot >= 0 and nbytes >= LARGE_RESULT_BYTES}
     huge = sum([nbytes for nbytes in large.values() if nbytes >= HUGE_RESULT_BYTES])
     # A result that soon dies leaves its pages to the next, unless it is so large that they are unmapped.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from npufuse.ir.stage import Graph
 from npufuse.ir.view import IOTA, View
 from npufuse.lowering.signature import Signature
-from npufuse.runtime.outline import Outline
+from npufuse.runtime.template import CallTemplate
 
 Places = dict[int, tuple[int, int]]  # For each buffer that a signature knows, its slot and the offset within that.
 Offsets = tuple[tuple[int, int], ...]  # Each view that is not at its slot's base, and by how many bytes.
@@ -36,22 +36,24 @@ def place(view: View, places: Places) -> View:
     return View(slot, dtype, offset + start, shape, strides, reach)
 
 
-def wire(calls: list[tuple[Outline, tuple[int, ...], Offsets]], live: Collection[int], fresh: dict[int, int]) -> Graph:
-    """The graph of these calls, each given by its outline, its slots and its offsets."""
-    graph = Graph([], set(live), fresh, [outline.name for outline, _, _ in calls], {})
-    first_number, first_constant = 0, sum([outline.number_count for outline, _, _ in calls])
-    for position, (outline, slots, offsets) in enumerate(calls):
-        count, places = outline.number_count, _places(outline.buffers, slots, offsets)
-        for buffer, nbytes in outline.temporaries.items():
+def wire(
+    calls: list[tuple[CallTemplate, tuple[int, ...], Offsets]], live: Collection[int], fresh: dict[int, int]
+) -> Graph:
+    """The graph of these calls, each given by its template, its slots and its offsets."""
+    graph = Graph([], set(live), fresh, [template.name for template, _, _ in calls], {})
+    first_number, first_constant = 0, sum([template.number_count for template, _, _ in calls])
+    for position, (template, slots, offsets) in enumerate(calls):
+        count, places = template.number_count, _places(template.buffers, slots, offsets)
+        for buffer, nbytes in template.temporaries.items():
             places[buffer] = graph.temporary(nbytes), 0
         nodes: list[Any] = []
-        for node in [*outline.nodes, *filter(None, [outline.unfused])]:
+        for node in [*template.nodes, *filter(None, [template.unfused])]:
             nodes.append(placed := node.over(tuple([place(v, places) for v in node.loads]), place(node.store, places)))
             placed.call = position
             placed.scalars = tuple([s + (first_number if s < count else first_constant - count) for s in node.scalars])
-        if outline.unfused:
+        if template.unfused:
             graph.unfused[position] = nodes.pop()
         graph.nodes.extend(nodes)
         first_number += count
-        first_constant += outline.scalar_count - count
+        first_constant += template.scalar_count - count
     return graph

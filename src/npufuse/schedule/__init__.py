@@ -5,12 +5,12 @@ from itertools import pairwise
 
 from npufuse.ir.stage import Graph
 from npufuse.schedule.assemble import KernelCall
-from npufuse.schedule.dependencies import Crowded
+from npufuse.schedule.dependencies import TooManyOverlaps
 from npufuse.schedule.jobs import join_jobs
 from npufuse.schedule.memory import MemoryBound
 from npufuse.schedule.repeats import find_broadcasts, fuse_repeats
 from npufuse.schedule.steps import Schedule, Step, finish
-from npufuse.schedule.window import Fused, Target
+from npufuse.schedule.window import FusedSteps, Target
 
 __all__ = ["KernelCall", "Schedule", "Target", "schedule"]
 
@@ -45,26 +45,26 @@ class _Windows:
         self.starts = [0, *find_broadcasts(graph)]
         self._graph, self._target = graph, target
         self._calls = [node.call for node in graph.nodes]
-        self._fused: dict[tuple[int, int], Fused] = {}
+        self._fused: dict[tuple[int, int], FusedSteps] = {}
         self._first_uses = {buffer: call for call, buffer in reversed(uses)}
         self._last_uses = {buffer: call for call, buffer in uses}
 
     def cut(self, calls: list[int]) -> None:
         self.starts = sorted({*self.starts, *calls})
 
-    def fuse(self) -> list[Fused]:
+    def fuse(self) -> list[FusedSteps]:
         while True:
             spans = list(pairwise([*self.starts, len(self._graph.names)]))
             for start, stop in spans:
                 try:
                     if (start, stop) not in self._fused:
                         self._fused[start, stop] = self._fuse(start, stop)
-                except Crowded as crowded:
-                    self.cut(list(range(start, stop, min(crowded.calls, (stop - start + 1) // 2))))
+                except TooManyOverlaps as overlaps:
+                    self.cut(list(range(start, stop, min(overlaps.calls, (stop - start + 1) // 2))))
             if len(spans) == len(self.starts):
                 return [self._fused[span] for span in spans]
 
-    def _fuse(self, start: int, stop: int) -> Fused:
+    def _fuse(self, start: int, stop: int) -> FusedSteps:
         graph = self._graph
         nodes = graph.nodes[bisect_left(self._calls, start) : bisect_left(self._calls, stop)]
         buffers = {view.buffer for node in nodes for view in (node.store, *node.loads)}

@@ -30,7 +30,7 @@ class KernelCall(NamedTuple):
 
 def assemble(group: Group, names: Sequence[str] = ()) -> KernelCall:
     """`names` has the op of each recorded call. Without it, the kernel gets a plain name."""
-    builder = Builder()
+    builder = BodyBuilder()
     stored: list[View] = []
     summed: list[View] = []
     for task in sorted(group.members, key=lambda task: task.position):
@@ -60,7 +60,7 @@ def assemble(group: Group, names: Sequence[str] = ()) -> KernelCall:
     return KernelCall(_interned(kernel, kernel.name), views, tuple([slot for slot, _ in builder.scalars]), calls)
 
 
-class Builder:
+class BodyBuilder:
     """Joins bodies. A load of what was written before becomes that value, and equal values are computed once."""
 
     def __init__(self) -> None:
@@ -101,7 +101,7 @@ class Builder:
 
 @lru_cache(maxsize=1024)
 def _interned(kernel: Kernel, _name: str) -> Kernel:
-    """Equal kernels become one object, which is analysed once and compared at a glance."""
+    """Equal kernels become one object, which is analysed once and compared by identity."""
     return kernel
 
 

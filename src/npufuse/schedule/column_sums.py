@@ -16,10 +16,6 @@ from npufuse.schedule.assemble import assemble
 from npufuse.schedule.dependencies import Task
 from npufuse.schedule.group import Group, absorb, fits
 
-MIN_ELEMENTS = 1 << 18  # With fewer, the further launches cost more than the pass over memory that is saved.
-# For each sum, some 40 cores write a row of floats that is read again. That is as many bytes as so many 16-bit rows.
-MIN_ROWS_PER_SUM = 160
-
 
 def absorb_column_sums(group: Group, own_link: View, other: Group, other_link: View, limits: Limits) -> bool:
     """As `absorb`, for two groups that reduce. One reduces rows, and the other sums columns."""
@@ -35,7 +31,7 @@ def absorb_column_sums(group: Group, own_link: View, other: Group, other_link: V
     ):
         return False
     rows = prod(size for size, flag in zip(united.shape, united.reduced, strict=True) if not flag)
-    if rows < MIN_ROWS_PER_SUM * len(united.column_sums):
+    if rows < limits.min_rows_per_column_sum * len(united.column_sums):
         return False
     if not absorb(united, own_link, added, other_link, limits) or not _is_viable(united, limits):
         return False

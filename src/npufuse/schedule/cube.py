@@ -8,7 +8,7 @@ from npufuse.ir.kernel import Geometry, Instr, Kernel, Operand, Stride
 from npufuse.ir.prims import BOOL, F32, DType
 from npufuse.ir.stage import Vendor
 from npufuse.ir.view import IOTA, AxisMap, Shape, View, may_overlap, same_elements
-from npufuse.schedule.assemble import Builder, KernelCall
+from npufuse.schedule.assemble import BodyBuilder, KernelCall
 from npufuse.schedule.reindex import embed, split_at_strides
 
 _TILES = IOTA - 1  # Stands for the memory through which the cube core passes its sums.
@@ -49,7 +49,7 @@ def pair(product: Vendor, following: KernelCall, limits: CubeLimits, keep_produc
     tile_strides = (*(0,) * (len(shape) - 2), limits.tile_side, 1)
     sums = View(_TILES, F32 if product.scalars else result.dtype, 0, shape, tile_strides)
 
-    builder = Builder()
+    builder = BodyBuilder()
     head = _with_addend(result.dtype) if product.scalars else (Instr("load", result.dtype, (), SUMS),)
     addend = [as_product(view) for view in product.loads[:-2]]
     builder.write(stored, builder.append(head, [sums, *addend], product.scalars)[-1])

@@ -10,10 +10,10 @@ from npufuse.ir.symbols import decide
 from npufuse.ir.view import View, covers, may_overlap, period_width
 
 MAX_UNINDEXED_STORES = 8  # A buffer with more is divided into cells, so that an access meets only its neighbours.
-MAX_MEETINGS = 48  # For each node, on average. Beyond that, planning would take quadratic time.
+MAX_OVERLAP_TESTS = 48  # For each node, on average. Beyond that, planning would take quadratic time.
 
 
-class Crowded(Exception):
+class TooManyOverlaps(Exception):
     """So many accesses overlap that the calls must be planned a few at a time."""
 
     def __init__(self, calls: int) -> None:
@@ -83,7 +83,7 @@ def _link(nodes: list[Node], live: Collection[int]) -> list[Task]:
     loads: defaultdict[int, _Accesses] = defaultdict(_Accesses)
     written = Counter([node.store.buffer for node in nodes])
     cells, whole = _cells_in_order(nodes, written), range(1)
-    meetings = 0
+    overlap_tests = 0
     for position, node in enumerate(nodes):
         task = Task(node, position)
         tasks.append(task)
@@ -92,7 +92,7 @@ def _link(nodes: list[Node], live: Collection[int]) -> list[Task]:
                 continue
             span = next(cells[load.buffer]) if load.buffer in cells else whole
             for access in reversed(stores[load.buffer].near(span)):
-                meetings += 1
+                overlap_tests += 1
                 if may_overlap(access.view, load):
                     task.sources.append((slot, access.task))
                     access.task.readers.append(task)
@@ -105,15 +105,15 @@ def _link(nodes: list[Node], live: Collection[int]) -> list[Task]:
         if written[store.buffer] > 1 or store.buffer in loads:
             for accesses in (stores[store.buffer], loads[store.buffer]):
                 for access in accesses.near(span):
-                    meetings += 1
+                    overlap_tests += 1
                     if may_overlap(access.view, store):
                         if access.task is not task:
                             task.after.append(access.task)
                         if covers(store, access.view):
                             accesses.remove(access)
         stores[store.buffer].add(_Access(store, task, span))
-        if meetings > MAX_MEETINGS * (position + MAX_MEETINGS) and node.call > nodes[0].call:
-            raise Crowded(node.call - nodes[0].call)
+        if overlap_tests > MAX_OVERLAP_TESTS * (position + MAX_OVERLAP_TESTS) and node.call > nodes[0].call:
+            raise TooManyOverlaps(node.call - nodes[0].call)
 
     for buffer, accesses in stores.items():
         if buffer in live:

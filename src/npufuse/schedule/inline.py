@@ -26,7 +26,7 @@ MAX_NESTING = 3  # Without it, each step of a loop over slices would copy all th
 MAX_BROADCAST_COST = 14  # A broadcast value is computed again for every element that reads it.
 
 
-class _Recipe(NamedTuple):
+class _RecomputeCost(NamedTuple):
     """What a copy of a stage takes, with the copies of its producers."""
 
     additions: float  # For one element.
@@ -49,7 +49,7 @@ class _Inliner:
         self.nodes: list[Node] = []
         self.writers: defaultdict[int, list[Node]] = defaultdict(list)  # By buffer, oldest first.
         self.position: dict[Node, int] = {}
-        self.recipes: dict[Node, _Recipe] = {}  # For the stages whose value can be computed again.
+        self.recompute_costs: dict[Node, _RecomputeCost] = {}  # For the stages whose value can be computed again.
         self.nestings: dict[Node, int | None] = {}  # What a copy of each would have, or None if a copy does not pay.
         self.stored = set(graph.live)  # The buffers that are written out, whatever is copied.
         self.loads: defaultdict[int, list[View]] = defaultdict(list)  # By buffer, less the repeats. Likewise:
@@ -92,34 +92,34 @@ class _Inliner:
         return found
 
     def _append(self, node: Node, nesting: int) -> None:
-        if isinstance(node, Stage) and not node.reduces and (recipe := self._recipe(node, nesting)):
-            self.recipes[node] = recipe
+        if isinstance(node, Stage) and not node.reduces and (price := self._recompute_cost(node, nesting)):
+            self.recompute_costs[node] = price
         self.position[node] = len(self.nodes)
         self.nodes.append(node)
         self.writers[node.store.buffer].append(node)
 
-    def _recipe(self, stage: Stage, nesting: int) -> _Recipe | None:
+    def _recompute_cost(self, stage: Stage, nesting: int) -> _RecomputeCost | None:
         additions, nbytes = self.costs.additions(stage.body), 0
         for load in stage.loads:
             source = self.writers[load.buffer][-1] if load.buffer in self.writers else None
-            if isinstance(source, Stage) and source not in self.recipes:
+            if isinstance(source, Stage) and source not in self.recompute_costs:
                 return None  # What follows from a reduction belongs in the reduction's kernel.
             if source and self._nesting_of_copy(source) is not None:
-                recipe = self.recipes[source]
-                additions, nesting = additions + recipe.additions, max(nesting, recipe.nesting)
-                nbytes += recipe.nbytes * load.numel // source.store.numel
+                price = self.recompute_costs[source]
+                additions, nesting = additions + price.additions, max(nesting, price.nesting)
+                nbytes += price.nbytes * load.numel // source.store.numel
             else:
                 nbytes += load.traffic
-        return _Recipe(additions, nbytes, nesting)
+        return _RecomputeCost(additions, nbytes, nesting)
 
     def _nesting_of_copy(self, producer: Node) -> int | None:
         if producer not in self.nestings:
-            recipe, store, nesting = self.recipes.get(producer), producer.store, None
-            if recipe and not (producer.loads and store.buffer in self.stored):
+            price, store, nesting = self.recompute_costs.get(producer), producer.store, None
+            if price and not (producer.loads and store.buffer in self.stored):
                 read, written = self.volumes.get(store.buffer, (1, 1))
-                sizes = read, written, store.numel, store.traffic, recipe.nbytes
-                weight = 1 if read == written else decide(partial(_weigh_copy, self.costs, recipe.additions), *sizes)
-                nesting = recipe.nesting + weight if weight and recipe.nesting + weight <= MAX_NESTING else None
+                sizes = read, written, store.numel, store.traffic, price.nbytes
+                weight = 1 if read == written else decide(partial(_weigh_copy, self.costs, price.additions), *sizes)
+                nesting = price.nesting + weight if weight and price.nesting + weight <= MAX_NESTING else None
             self.nestings[producer] = nesting
         return self.nestings[producer]
 
@@ -142,7 +142,7 @@ class _Inliner:
     def _may_copy(self, producer: Node, load: View) -> bool:
         if load.dtype is not producer.store.dtype:
             return False
-        if self.recipes[producer].additions > MAX_BROADCAST_COST and load.numel < prod(load.shape):
+        if self.recompute_costs[producer].additions > MAX_BROADCAST_COST and load.numel < prod(load.shape):
             return False
         latest = (self.writers[view.buffer][-1] for view in producer.loads if view.buffer in self.writers)
         return all(self.position[writer] < self.position[producer] for writer in latest)  # Its inputs are unchanged.
@@ -150,7 +150,7 @@ class _Inliner:
     def _cut(self, reader: Stage, slot: int, writer: Node) -> list[Stage] | None:
         """Cuts `reader` where the piece that `writer` stored begins and ends, if that is a range of one axis."""
         piece = writer.store
-        if reader.reduces or writer not in self.recipes or piece.dtype is not reader.loads[slot].dtype:
+        if reader.reduces or writer not in self.recompute_costs or piece.dtype is not reader.loads[slot].dtype:
             return None
         reader = reader.remap(*split_at_strides(reader.loads[slot], piece.strides))
         load = reader.loads[slot]

@@ -19,26 +19,26 @@ def join_jobs(
     `prerequisites` has, for each step, the steps that it must follow.
     """
     launches: list[list[int]] = []  # The positions of each one's steps. One that has moved down leaves none.
-    homes: list[int] = []  # For each step, the launch that it is in.
+    launch_of: list[int] = []  # For each step, the launch that it is in.
     latest: dict[Kernel, int] = {}
     needed: set[int] = set()  # The launches that some step must follow.
     for position, (step, earlier) in enumerate(zip(steps, prerequisites, strict=True)):
-        home, jobs, kernel = len(launches), [position], step.kernel
-        needed.update(before := [homes[at] for at in earlier])
+        launch, jobs, kernel = len(launches), [position], step.kernel
+        needed.update(before := [launch_of[at] for at in earlier])
         if isinstance(kernel, Kernel) and _takes_jobs(kernel, limits):
             candidate = latest.get(kernel)
             if candidate is not None and len(launches[candidate]) < limits.max_jobs and may_move(step):
                 if candidate > max(before, default=-1):
-                    home = candidate
+                    launch = candidate
                 elif candidate not in needed and all(_may_wait(steps[at]) for at in launches[candidate]):
                     jobs, launches[candidate] = launches[candidate] + jobs, []
-            latest[kernel] = home
-        if home == len(launches):
+            latest[kernel] = launch
+        if launch == len(launches):
             launches.append([])
-        launches[home] += jobs
-        homes.append(home)
+        launches[launch] += jobs
+        launch_of.append(launch)
         for job in jobs:
-            homes[job] = home
+            launch_of[job] = launch
     return [_joined([steps[at] for at in jobs]) if jobs[1:] else steps[jobs[0]] for jobs in launches if jobs]
 
 

@@ -8,21 +8,17 @@ from npufuse.schedule.assemble import KernelCall
 
 T = TypeVar("T")
 
-SHORT_KEPT = 4
-SHORT_REDUCED = 6  # Each row also costs a reduction across the lanes, and all that follows from it.
-LONG = 16
-MAX_STRIDE = 8  # Beyond this, a vector along the other axis would use little of the cache lines that it touches.
-
 
 def lengthen_lanes(call: KernelCall, limits: Limits) -> KernelCall:
     kernel, views = call.kernel, call.views
     shape, reduced = views[0].shape, kernel.reduced
-    is_short = shape[-1] <= (SHORT_REDUCED if reduced[-1] else SHORT_KEPT)
-    if not (is_short and limits.strided_lanes) or kernel.column_sums:
+    rule = limits.short_rows
+    if rule is None or kernel.column_sums or shape[-1] > (rule.max_reduced if reduced[-1] else rule.max_kept):
         return call
-    strides = {axis: max([view.strides[axis] for view in views]) for axis, size in enumerate(shape) if size >= LONG}
+    long_axes = [axis for axis, size in enumerate(shape) if size >= rule.min_other_size]
+    strides = {axis: max([view.strides[axis] for view in views]) for axis in long_axes}
     lanes = min(strides, key=strides.__getitem__, default=None)
-    if lanes is None or strides[lanes] > MAX_STRIDE:
+    if lanes is None or strides[lanes] > rule.max_other_stride:
         return call
     order = sorted(range(kernel.rank), key=lambda axis: (axis == lanes, reduced[axis]))
 

@@ -8,44 +8,44 @@ from collections.abc import Hashable, Iterator, Sequence
 from math import ceil
 from typing import NamedTuple
 
-MAX_PIECED_INPUTS = 4
+MAX_SLICED_INPUTS = 4
 MAX_WHOLE_ITERATIONS = 8  # A loop this short is more likely a formula, such as a polynomial, than of varying length.
 MAX_PERIOD = 64  # In calls.
 CHUNK_CALLS = 32  # A longer chunk would save little more traffic.
 
 
-class Form(NamedTuple):
+class CallPattern(NamedTuple):
     """What a call does, whatever its sizes."""
 
     structure: Hashable
     is_vendor: bool  # The vendor does all of its work.
     is_elementwise: bool  # It has only stages, and none reduces.
-    is_pieced: bool  # It writes a result in pieces.
+    writes_slices: bool  # It writes a result in pieces.
 
 
-def find_unsplit(forms: Sequence[Form], sources: Sequence[Sequence[int]]) -> set[int]:
+def find_unsplit(patterns: Sequence[CallPattern], sources: Sequence[Sequence[int]]) -> set[int]:
     """The calls of chains that meet too many results in pieces, as the sum of a loop's sliced gradients does.
 
     Each piece would cut the rest of the chain once more. `sources` has, for each call, the calls that it reads from.
     """
     met: list[set[int]] = []
-    for call, (form, own) in enumerate(zip(forms, sources, strict=True)):
-        pieced = {each for source in own if form.is_elementwise for each in met[source]}
-        met.append(pieced | {call} if form.is_pieced else pieced)
-        if len(pieced) > MAX_PIECED_INPUTS:
-            met[-1] = set(sorted(pieced)[: MAX_PIECED_INPUTS + 1])
-    unsplit = {call for call, pieced in enumerate(met) if len(pieced) > MAX_PIECED_INPUTS}
-    for call in reversed(range(len(forms))) if unsplit else ():
+    for call, (pattern, own) in enumerate(zip(patterns, sources, strict=True)):
+        sliced = {each for source in own if pattern.is_elementwise for each in met[source]}
+        met.append(sliced | {call} if pattern.writes_slices else sliced)
+        if len(sliced) > MAX_SLICED_INPUTS:
+            met[-1] = set(sorted(sliced)[: MAX_SLICED_INPUTS + 1])
+    unsplit = {call for call, sliced in enumerate(met) if len(sliced) > MAX_SLICED_INPUTS}
+    for call in reversed(range(len(patterns))) if unsplit else ():
         if call in unsplit:
-            unsplit.update([source for source in sources[call] if forms[source].is_elementwise])
+            unsplit.update([source for source in sources[call] if patterns[source].is_elementwise])
     return unsplit
 
 
-def find_chunks(forms: Sequence[Form], sources: Sequence[Sequence[int]]) -> list[int]:
+def find_chunks(patterns: Sequence[CallPattern], sources: Sequence[Sequence[int]]) -> list[int]:
     """The calls at which a new chunk starts."""
     starts: list[int] = []
-    stored = {source for form, own in zip(forms, sources, strict=True) if form.is_vendor for source in own}
-    for start, period, stop in _repeats([form.structure for form in forms]):
+    stored = {source for pattern, own in zip(patterns, sources, strict=True) if pattern.is_vendor for source in own}
+    for start, period, stop in _repeats([pattern.structure for pattern in patterns]):
         # Chains that take turns, as the gradients of two inputs do, make an iteration of several repeats.
         distances = [at - source for at in range(stop - period, stop) for source in sources[at] if source >= start]
         period *= ceil(max([distance for distance in distances if distance <= MAX_PERIOD], default=1) / period)

@@ -82,7 +82,7 @@ def _find_cuts(
     sizes = dict(zip(buffers, nbytes, strict=True))
     usage = eager.usage(sizes)
     bound = _bound(usage)
-    crowded = {bisect_right(starts, ends[at]) - 1 for at, used in enumerate(plan.usage(sizes)) if used > bound}
+    over_bound = {bisect_right(starts, ends[at]) - 1 for at, used in enumerate(plan.usage(sizes)) if used > bound}
     # By the call at which eager frees it, each buffer that the plan keeps longer, and until which call.
     overdue: list[list[tuple[int, int]]] = [[] for _ in usage]
     for buffer, (_, last) in plan.spans.items():
@@ -90,7 +90,7 @@ def _find_cuts(
             overdue[eager.spans[buffer][1]].append((ends[last], sizes[buffer]))
 
     cuts = []
-    for window in sorted(crowded):
+    for window in sorted(over_bound):
         start, stop = [*starts, eager.length][window : window + 2]
         found, held = [], 0
         released: dict[int, int] = {}

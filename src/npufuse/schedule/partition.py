@@ -10,14 +10,14 @@ from npufuse.ir.kernel import Limits
 from npufuse.ir.stage import Stage
 from npufuse.ir.symbols import decide
 from npufuse.ir.view import IOTA, View, ViewNumbers, same_elements
-from npufuse.schedule.column_sums import MIN_ELEMENTS, absorb_column_sums, split_column_sums
+from npufuse.schedule.column_sums import absorb_column_sums, split_column_sums
 from npufuse.schedule.dependencies import Task
 from npufuse.schedule.group import Group, absorb
 
 MAX_SEARCH = 256  # Groups visited in a search for a cycle before one is assumed. This keeps planning linear.
 MAX_SIBLINGS = 3  # Earlier users of a buffer with which a stage tries to share a kernel.
 # Many users, or many parts of a buffer, come from a loop. Kept apart, any number of them are jobs of one kernel.
-MAX_SHARERS = 8
+MAX_USERS = 8
 MAX_PARTS = 4
 
 _Link = tuple[Task, int]  # A task and one of its views: a load's slot, or -1 for the store.
@@ -65,7 +65,7 @@ def _siblings(stages: list[Task], groups: "_Groups") -> list[list[_Link]]:
         if len({groups.of[task] for (task, _), _ in users}) > 1:
             sets = decide(_sort_parts, tuple([(view.numel, view.offset) for _, view in users]))
             siblings += [[users[at][0] for at in positions] for positions in sets]
-    return [users for users in siblings if 1 < len({groups.of[task] for task, _ in users}) <= MAX_SHARERS]
+    return [users for users in siblings if 1 < len({groups.of[task] for task, _ in users}) <= MAX_USERS]
 
 
 def _sort_parts(parts: tuple[tuple[int, int], ...]) -> list[list[int]]:
@@ -112,11 +112,11 @@ class _Groups:
             own -= {first, second}
         return True
 
-    def merge_column_sums(self, sharers: list[_Link]) -> None:
+    def merge_column_sums(self, users: list[_Link]) -> None:
         """Tries to unite the groups that reduce, among those of these users of one buffer."""
-        views, reducers = ViewNumbers(), [link for link in sharers if any(self.of[link[0]].reduced)]
+        views, reducers = ViewNumbers(), [link for link in users if any(self.of[link[0]].reduced)]
         links = list({(self.of[link[0]], views.add(self._view(*link))): link for link in reducers}.values())
-        if len(links) < 2 or self._view(*links[0]).numel < MIN_ELEMENTS:
+        if len(links) < 2 or self._view(*links[0]).numel < self.limits.min_column_sum_elements:
             return
         for index, link in enumerate(links):
             for sibling in reversed(links[max(index - MAX_SIBLINGS, 0) : index]):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from npufuse.ir.stage import Graph, Node, Stage
 from npufuse.ir.view import IOTA
 from npufuse.schedule.steps import Step
-from npufuse.schedule.window import Fused, Target, fuse
+from npufuse.schedule.window import FusedSteps, Target, fuse
 
 MIN_NODES = 256  # A smaller graph is quickly fused whole.
 MIN_COPIES = 16  # Fewer may gain from sharing a kernel that reads their common inputs once.
@@ -44,7 +44,7 @@ def find_broadcasts(graph: Graph) -> list[int]:
     return calls
 
 
-def fuse_repeats(graph: Graph, unwritten: Collection[int], target: Target) -> Fused:
+def fuse_repeats(graph: Graph, unwritten: Collection[int], target: Target) -> FusedSteps:
     """As `window.fuse`."""
     components = _components(graph) if len(graph.nodes) >= MIN_NODES else []
     if len(components) < MIN_COPIES:
@@ -57,8 +57,8 @@ def fuse_repeats(graph: Graph, unwritten: Collection[int], target: Target) -> Fu
     taken = {node for subgraph in repeated for node in subgraph.nodes}
     rest = [node for node in graph.nodes if node not in taken]
 
-    whole = fuse(graph._replace(nodes=rest), unwritten, target) if rest else Fused([], [])
-    known: dict[Hashable, tuple[_Subgraph, Fused, list[int]]] = {}
+    whole = fuse(graph._replace(nodes=rest), unwritten, target) if rest else FusedSteps([], [])
+    known: dict[Hashable, tuple[_Subgraph, FusedSteps, list[int]]] = {}
     for subgraph in repeated:
         if found := known.get((subgraph.structure, subgraph.sizes)):
             fused = _copy(*found, subgraph, graph)
@@ -111,7 +111,9 @@ def _describe(stages: list, graph: Graph, unwritten: Collection[int], structures
     return _Subgraph(stages, list(buffers), list(scalars), list(calls), number, tuple(sizes))
 
 
-def _copy(original: _Subgraph, fused: Fused, temporaries: list[int], subgraph: _Subgraph, graph: Graph) -> Fused:
+def _copy(
+    original: _Subgraph, fused: FusedSteps, temporaries: list[int], subgraph: _Subgraph, graph: Graph
+) -> FusedSteps:
     buffers = dict(zip(original.buffers, subgraph.buffers, strict=True))
     buffers |= {buffer: graph.temporary(graph.fresh[buffer]) for buffer in temporaries}
     scalars = dict(zip(original.scalars, subgraph.scalars, strict=True))
@@ -120,4 +122,4 @@ def _copy(original: _Subgraph, fused: Fused, temporaries: list[int], subgraph: _
         step.renumbered(buffers, scalars, calls) if step.kernel else Step.of(graph.unfused[calls[step.calls[0]]])
         for step in fused.steps
     ]
-    return Fused(steps, fused.prerequisites)
+    return FusedSteps(steps, fused.prerequisites)

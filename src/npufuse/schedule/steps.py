@@ -129,4 +129,5 @@ def additions(call: KernelCall, costs: Costs) -> float:
         instr for instr, span in zip(kernel.body, kernel.spans, strict=True) if span & lanes or instr.prim in REDUCTIONS
     ]
     *outer, row = call.views[0].shape
-    return prod(outer) * (row * costs.additions(body) + len(call.views) * costs.row_additions)
+    each = costs.additions(body) + costs.transposing([view.strides[-1] for view in call.views])
+    return prod(outer) * (row * each + len(call.views) * costs.row_additions)

@@ -31,12 +31,12 @@ class Target(NamedTuple):
     cube: CubeLimits | None = None  # Set if a product and the kernel after it may be one launch.
 
 
-class Fused(NamedTuple):
+class FusedSteps(NamedTuple):
     steps: list[Step]
     prerequisites: list[set[int]]  # For each step, the positions of those that it must follow.
 
 
-def fuse(graph: Graph, unwritten: Collection[int], target: Target) -> Fused:
+def fuse(graph: Graph, unwritten: Collection[int], target: Target) -> FusedSteps:
     """`unwritten` has the fresh buffers that no earlier window has used."""
     if target.limits.transposes_products:
         graph = transpose_products(graph, unwritten)
@@ -55,16 +55,16 @@ def fuse(graph: Graph, unwritten: Collection[int], target: Target) -> Fused:
         )
 
 
-def _fuse(nodes: list[Node], graph: Graph, unwritten: Collection[int], target: Target) -> Fused:
+def _fuse(nodes: list[Node], graph: Graph, unwritten: Collection[int], target: Target) -> FusedSteps:
     groups = partition(find_tasks(nodes, graph.live), target.limits)
     in_place = reuse_product_buffers(groups, graph, unwritten)
     works = list(_works(groups, in_place, graph, target))
-    fused = Fused([], [])
-    homes: dict[Task, int] = {}
+    fused = FusedSteps([], [])
+    launch_of: dict[Task, int] = {}
     for step, tasks in _steps(works, graph, target.cube):
-        homes.update(dict.fromkeys(tasks, len(fused.steps)))
+        launch_of.update(dict.fromkeys(tasks, len(fused.steps)))
         fused.prerequisites.append(
-            {homes[other] for task in tasks for other in task.prerequisites} - {len(fused.steps)}
+            {launch_of[other] for task in tasks for other in task.prerequisites} - {len(fused.steps)}
         )
         fused.steps.append(step)
     return fused
@@ -110,7 +110,7 @@ def _steps(
         yield step, tasks
 
 
-def _traffic(fused: Fused) -> int:
+def _traffic(fused: FusedSteps) -> int:
     return total([traffic(work) for step in fused.steps for work in step.parts])
 
 

@@ -73,5 +73,8 @@ LIMITS = Limits(
     transposes_products=True,
     max_matrix_side=65280,
     max_column_sums=4,  # Each keeps a tile on chip.
+    min_column_sum_elements=1 << 18,
+    # For each sum, some 40 cores write a row of floats that is read again. That is as many bytes as 160 16-bit rows.
+    min_rows_per_column_sum=160,
     holds_row=_holds_row,
 )

@@ -5,10 +5,10 @@ from pathlib import Path
 from npufuse.backends.compiler import HostCompiler, unload_with
 from npufuse.backends.cpu.program import CpuProgram
 from npufuse.backends.cpu.render import render, symbol
-from npufuse.backends.cpu.runtime import SOURCE, Runtime
+from npufuse.backends.cpu.runtime import SOURCE, NativeLibrary
 from npufuse.backends.cpu.split import MAX_OPERANDS, MAX_RANK, holds_row
 from npufuse.ir.costs import Costs
-from npufuse.ir.kernel import Kernel, Limits
+from npufuse.ir.kernel import Kernel, Limits, ShortRows
 from npufuse.ir.prims import EVERY_DTYPE, I32, I64, PRIMITIVES
 
 INCLUDE = Path(__file__).with_name("include")
@@ -30,6 +30,15 @@ _FASTER_ALONE = """
     binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits _prelu_kernel_backward
     upsample_nearest2d embedding_dense_backward
 """
+# In float32 on data in the cache. PyTorch does not vectorise the ops that read or write masks.
+_EAGER_ADDITIONS = {
+    **{"exp": 85, "log": 100, "sin": 125, "cos": 125, "erf": 125, "sigmoid": 75, "silu": 80, "silu_backward": 95},
+    **{"tanh": 275, "gelu": 80, "gelu_backward": 180, "elu": 200, "softplus": 280, "mish": 620},
+    **{"_softmax": 90, "_log_softmax": 85, "native_layer_norm": 75, "linalg_vector_norm": 25, "tril": 65, "triu": 65},
+    **dict.fromkeys(["var", "std", "var_mean", "std_mean"], 560),
+    **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge"], 55),
+    **{"where": 70, "masked_fill": 120, "masked_fill_": 120},
+}
 
 
 class CpuBackend:
@@ -50,6 +59,8 @@ class CpuBackend:
         row_additions=150.0,
         faster_alone=frozenset(_FASTER_ALONE.split()),
         alone_speedup=6.0,
+        eager_additions=_EAGER_ADDITIONS,
+        transposed_additions=60.0,
     )
     limits = Limits(
         dtypes=EVERY_DTYPE,
@@ -63,20 +74,25 @@ class CpuBackend:
         iota=frozenset({I32, I64}),
         take=frozenset({I32, I64}),
         max_jobs=256,
+        reducing_jobs=True,
         max_column_sums=4,
+        min_column_sum_elements=1 << 18,
+        min_rows_per_column_sum=160,
+        # A reduced row also costs a sum across the lanes. A longer stride would use little of each cache line.
+        short_rows=ShortRows(max_kept=4, max_reduced=6, min_other_size=16, max_other_stride=8),
         holds_row=holds_row,
     )
 
     def __init__(self) -> None:
         self._compiler = HostCompiler("CC", "cc", (*PORTABLE_FLAGS, *_QUICK_LINK), INCLUDE)
-        self.runtime: Runtime | None = None  # It comes with the first kernel, so that nothing else waits for it.
+        self.runtime: NativeLibrary | None = None  # It comes with the first kernel, so that nothing else waits for it.
 
     def render(self, kernel: Kernel) -> str:
         return render(kernel)
 
     def build(self, kernel: Kernel) -> CpuProgram:
         if self.runtime is None:  # Of builds that race, none waits for a lock and the first library is kept.
-            runtime = Runtime(HostCompiler("CC", "cc", _RUNTIME_FLAGS, INCLUDE).library(SOURCE, ".c")[0])
+            runtime = NativeLibrary(HostCompiler("CC", "cc", _RUNTIME_FLAGS, INCLUDE).library(SOURCE, ".c")[0])
             self.runtime = self.runtime or runtime
         library, compiled = self._compiler.library(render(kernel), ".c")
         program = CpuProgram(kernel, library[symbol(kernel)], self.runtime, compiled)

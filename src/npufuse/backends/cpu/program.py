@@ -13,7 +13,7 @@ import torch
 from npufuse.backends.base import Launch
 from npufuse.backends.cpu import hints
 from npufuse.backends.cpu.passes import Passes
-from npufuse.backends.cpu.runtime import Runtime
+from npufuse.backends.cpu.runtime import NativeLibrary
 from npufuse.backends.cpu.split import MAX_OPERANDS, PARALLEL_WORK, split
 from npufuse.backends.cpu.staging import stage
 from npufuse.ir.kernel import Geometry, Kernel, Stride
@@ -21,14 +21,14 @@ from npufuse.ir.kernel import Geometry, Kernel, Stride
 _RECENT_JOBS = 32  # A model's layers repeat a few geometries.
 
 
-class _Job(NamedTuple):
+class _JobRecord(NamedTuple):
     record: bytes  # The `job_t` of include/launch.c.
     is_shared: bool
     work: int
 
 
 class CpuProgram:
-    def __init__(self, kernel: Kernel, function: Any, runtime: Runtime, compiled: bool) -> None:
+    def __init__(self, kernel: Kernel, function: Any, runtime: NativeLibrary, compiled: bool) -> None:
         self.compiled = compiled
         self._runtime, self._passes = runtime, Passes(kernel)
         self._scalars = "".join("d" if dtype.is_float else "q" for dtype in kernel.scalars)
@@ -62,7 +62,7 @@ class CpuProgram:
         is_parallel = any(shared) or sum(work) - max(work) >= PARALLEL_WORK // 2
         return b"".join([self._head, struct.pack("2q", threads if is_parallel else 1, len(records)), *records])
 
-    def _plan_job(self, geometry: Geometry, threads: int) -> _Job:
+    def _plan_job(self, geometry: Geometry, threads: int) -> _JobRecord:
         passes = self._passes
         threads, cuts, shared_axis = split(passes, geometry, threads)
         staged, seen_strides = stage(passes, geometry, cuts) if self._is_strided else ([], [])
@@ -71,7 +71,7 @@ class CpuProgram:
         for table in [*tables, *seen_strides, *staged] if staged else tables:
             fields += table
         fields[0] = len(fields)
-        return _Job(array("q", fields).tobytes(), threads > 1, math.prod(geometry.sizes) * passes.element_cost)
+        return _JobRecord(array("q", fields).tobytes(), threads > 1, math.prod(geometry.sizes) * passes.element_cost)
 
 
 @lru_cache(256)

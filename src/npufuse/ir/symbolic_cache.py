@@ -26,7 +26,7 @@ class _Recording(NamedTuple):
         return inputs if expected == sizes else None
 
 
-class Reuse(Generic[Result]):
+class SymbolicCache(Generic[Result]):
     """One pure function of a list of sizes. The first call runs it, and the next with other sizes records it."""
 
     def __init__(self) -> None:
