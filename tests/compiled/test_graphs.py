@@ -35,7 +35,6 @@ def test_each_op_rounds_as_in_eager():
     assert_as_eager(lambda x, y: (x * y + 0.3) * 1.7 - y, inputs, exact=True)
 
 
-@pytest.mark.xfail(torch.__version__ < "2.13", reason="See docs/limits.md", raises=AssertionError)
 def test_scaled_updates_round_as_in_eager():
     def function(x, a, b):
         return x.addcmul_(a, b, value=0.3).addcdiv_(a, b, value=0.7) * 2

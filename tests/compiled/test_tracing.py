@@ -131,19 +131,20 @@ def test_a_gradient_with_other_strides_than_its_output():
         torch.testing.assert_close(*(torch.autograd.grad(f(x), x, upstream) for f in (run, function)))
 
 
-@pytest.mark.xfail(torch.__version__ < "2.13", reason="See docs/limits.md")
 @pytest.mark.parametrize("kind", [float, torch.tensor])
 def test_a_changing_scale_rounds_once(kind):
     def function(x, top, bottom, scale):
         y = torch.addcdiv(x, top, bottom, value=scale)
-        return y, x.addcdiv_(top, bottom, value=-scale).addcmul_(top, top, value=scale).add_(2, alpha=scale)
+        x.addcdiv_(top, bottom, value=-scale).addcmul_(top, top, value=scale)
+        return y, x.add_(2, alpha=scale)
 
-    run, top, bottom = compiled(function), torch.full((9,), 800.0).half(), torch.full((9,), 0.01).half()
+    run, top, bottom = compiled(function, fullgraph=False), torch.full((9,), 800.0).half(), torch.full((9,), 0.01).half()
     for scale in (1e-5, 3e-5, 5e-5, 7e-5):
         torch.testing.assert_close(*(f(torch.ones(9).half(), top, bottom, kind(scale)) for f in (run, function)))
     assert npufuse.compiled_report().launches
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Its Dynamo compiles again for each exponent")
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_a_changing_float_is_passed_at_launch(monkeypatch):
     def function(x, rate):

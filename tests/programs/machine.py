@@ -1,22 +1,26 @@
-"""A state machine that writes small programs over aliased storages, then runs each in a block and compares with eager.
+"""A state machine that writes small programs over aliased storages, then runs each through an entrance, beside eager.
 
 Values start as multiples of 1/2, so sums and products are exact and can be compared bit for bit. A result that
 depends on the order of rounding is only observed, with the default tolerance, and never feeds another op.
 
-    python tests/programs/machine.py PROGRAMS [BACKEND] [SEED]
+    python tests/programs/machine.py PROGRAMS [BACKEND] [SEED] [ENTRANCE]
+
+ENTRANCE is block (the default) or compiled.
 """
 
 import sys
 from collections import Counter
 from math import prod
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import npufuse
+from npufuse.frontend.fx import partition
 from npufuse.testing import assert_same
 
 SHAPES = [(24,), (4, 6), (6, 6), (2, 3, 4), (3, 20), (70,)]
@@ -124,20 +128,24 @@ class Run:
         generator = torch.Generator().manual_seed(0)
         self.tensors = [(torch.randint(-6, 7, shape, generator=generator) / 2).to(dtype) for shape, dtype in inputs]
         self.exact, self.close = [], []
+        self.done = []  # The steps that did not raise, each with whether its result joined the tensors.
 
     def step(self, name, index, argument):
         if name == "drop":
             del self.tensors[index]
+            self.done.append((name, index, argument, False))
             return
         try:
             result = OPS[name](self.tensors[index], self.tensors[argument] if name in BINARY else argument)
         except (RuntimeError, IndexError, TypeError, ValueError) as error:
             self.exact.append(type(error).__name__)
             return
+        count = len(self.tensors)
         if name in INEXACT or name in READS:
             (self.close if name in INEXACT else self.exact).append(result)
         elif torch.is_tensor(result) and 0 < result.numel() < 2000 and not any(result is t for t in self.tensors):
             self.tensors.append(result)
+        self.done.append((name, index, argument, len(self.tensors) > count))
 
 
 def check(inputs, program, backend="auto", min_numel=0):
@@ -152,13 +160,74 @@ def check(inputs, program, backend="auto", min_numel=0):
     return report
 
 
+def check_compiled(inputs, program, backend="auto", min_numel=0):
+    """The program is one graph, without its reads and the steps that raise. It is recorded and then replayed: first as
+    it is, and then on tensors that want gradients, with all that can be recomputed."""
+    npufuse.compiled_report(reset=True)
+    for has_gradients in (False, True):
+        eager = Run(inputs)
+        eager.tensors = _started(_wanting(eager.tensors, has_gradients), has_gradients)
+        try:
+            for step in program:
+                eager.step(*step)
+        except (AssertionError, IndexError):  # Under autograd a step has raised, and a later one misses its result.
+            break
+
+        def function(*tensors, steps=tuple(eager.done), has_gradients=has_gradients):
+            tensors, close = _started(tensors, has_gradients), []
+            for name, index, argument, is_kept in steps:
+                if name == "drop":
+                    del tensors[index]
+                elif name not in READS:
+                    result = OPS[name](tensors[index], tensors[argument] if name in BINARY else argument)
+                    (close if name in INEXACT else tensors if is_kept else []).append(result)
+            return tensors, close
+
+        torch.compiler.reset()
+        run = torch.compile(function, backend="npufuse", options={"backend": backend, "min_numel": min_numel})
+        with mock.patch.object(partition, "CALL_BYTES", 0):
+            expected, *actual = [_outcome(each, inputs, has_gradients) for each in (function, run, run)]
+        for exact, close in actual:
+            assert_same(exact, expected[0], rtol=0, atol=0)
+            torch.testing.assert_close(close, expected[1], rtol=2e-2, atol=2e-2, equal_nan=True)
+    return npufuse.compiled_report()
+
+
+def _wanting(tensors, has_gradients):
+    return [x.requires_grad_(has_gradients and x.is_floating_point()) for x in tensors]
+
+
+def _started(tensors, has_gradients):
+    """A leaf could not be updated."""
+    return [x * 1 if has_gradients else x for x in tensors]
+
+
+def _outcome(function, inputs, has_gradients):
+    """What must be exact, and what may be rounded otherwise. Only every other result gets a gradient."""
+    given = _wanting(Run(inputs).tensors, has_gradients)
+    tensors, close = function(*given)
+    memories = [x.untyped_storage().data_ptr() for x in (*given, *tensors)]
+    exact = [x.detach().clone() for x in (*given, *tensors)], list(map(memories.index, memories))
+    gradients, outputs = [], [x for x in (*tensors, *close) if x.requires_grad][::-2]
+    try:
+        if outputs:
+            sources = [x for x in given if x.requires_grad]
+            gradients = torch.autograd.grad(sum(x.float().sum() for x in outputs), sources, materialize_grads=True)
+    except RuntimeError as error:
+        exact += (type(error).__name__,)
+    return exact, ([x.detach() for x in close], gradients)
+
+
+ENTRANCES = {"block": check, "compiled": check_compiled}
+
+
 def sums_exactly(x):
     wide = x.double()
     return bool(((wide * 4).frac() == 0).all() and wide.abs().max() <= 16)
 
 
 class Programs(RuleBasedStateMachine):
-    backend = "auto"
+    backend, entrance = "auto", "block"
     totals: Counter
 
     inputs = None
@@ -218,13 +287,13 @@ class Programs(RuleBasedStateMachine):
             try:
                 report = self.check()
             except Exception as error:
-                error.add_note(f"check({self.inputs}, {self.program}, {self.backend!r}, {self.min_numel})")
+                error.add_note(f"{self.entrance}: ({self.inputs}, {self.program}, {self.backend!r}, {self.min_numel})")
                 raise
             self.totals.update(programs=1, steps=len(self.program), fused=report.ops_fused, launches=report.launches)
             self.totals.update(unbuilt=sum(n for (_, why), n in report.fallbacks.items() if why.name == "BUILD_FAILED"))
 
     def check(self):
-        return check(self.inputs, self.program, self.backend, self.min_numel)
+        return ENTRANCES[self.entrance](self.inputs, self.program, self.backend, self.min_numel)
 
 
 def broadcasts(first, second):
@@ -232,13 +301,14 @@ def broadcasts(first, second):
     return fits and prod(torch.broadcast_shapes(first, second)) < 2000
 
 
-def run(programs, backend, number, steps=12):
+def run(programs, backend, number, steps=12, entrance="block"):
     """Returns the totals over all the programs."""
-    machine = type("Programs", (Programs,), {"backend": backend, "totals": Counter()})
+    machine = type("Programs", (Programs,), {"backend": backend, "entrance": entrance, "totals": Counter()})
     limits = settings(
         max_examples=programs,
         stateful_step_count=steps,
         deadline=None,
+        phases=list(Phase) if entrance == "block" else [Phase.generate],  # Shrinking would trace for minutes.
         database=None,
         derandomize=False,
         suppress_health_check=list(HealthCheck),
@@ -248,5 +318,5 @@ def run(programs, backend, number, steps=12):
 
 
 if __name__ == "__main__":
-    count, backend, number = [*sys.argv[1:], *["auto", "0"][len(sys.argv) - 2 :]]
-    print(dict(run(int(count), backend, int(number))))
+    count, backend, number, entrance = [*sys.argv[1:], *["auto", "0", "block"][len(sys.argv) - 2 :]]
+    print(dict(run(int(count), backend, int(number), entrance=entrance)))
