@@ -144,6 +144,21 @@ def test_a_change_to_a_saved_tensor_is_noticed(changed):
             result.sum().backward()
 
 
+def test_versions_go_up_as_in_eager():
+    def function(a, b, c, d):
+        a.mul_(2)[1].add_(1)
+        torch._foreach_add_([b], [a])
+        c.data.sub_(b)
+        torch.nn.functional.batch_norm(a, d[0], d[1], training=True)
+
+    run = compiled(function)
+    for _ in range(2):
+        ours, theirs = (random(*[(4, 4)] * 4)() for _ in range(2))
+        run(*ours), function(*theirs)
+        assert [x._version for x in ours] == [x._version for x in theirs]
+    assert npufuse.compiled_report().launches
+
+
 @pytest.fixture
 def allocated(monkeypatch):
     """The number of elements of each tensor that a replay needs memory for."""

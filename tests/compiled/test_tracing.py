@@ -138,7 +138,11 @@ def test_a_changing_scale_rounds_once(kind):
         x.addcdiv_(top, bottom, value=-scale).addcmul_(top, top, value=scale)
         return y, x.add_(2, alpha=scale)
 
-    run, top, bottom = compiled(function, fullgraph=False), torch.full((9,), 800.0).half(), torch.full((9,), 0.01).half()
+    run, top, bottom = (
+        compiled(function, fullgraph=False),
+        torch.full((9,), 800.0).half(),
+        torch.full((9,), 0.01).half(),
+    )
     for scale in (1e-5, 3e-5, 5e-5, 7e-5):
         torch.testing.assert_close(*(f(torch.ones(9).half(), top, bottom, kind(scale)) for f in (run, function)))
     assert npufuse.compiled_report().launches
@@ -172,6 +176,32 @@ def test_a_fractional_resize_of_changing_sizes(mode, rank):
     assert npufuse.compiled_report().launches
 
 
+def test_an_op_whose_result_has_other_strides_than_tracing_expects():
+    @torch.library.custom_op("npufuse_tracing::last", mutates_args=())
+    def last(x: torch.Tensor) -> torch.Tensor:
+        return x.clone(memory_format=torch.channels_last)
+
+    last.register_fake(torch.empty_like)
+    last.register_autograd(lambda _, gradient: last(gradient))
+
+    def function(x):
+        return last(F.group_norm(x * 2, 2)) * x, last(x).contiguous()
+
+    run, inputs = compiled(function, disable_ops="group_norm"), random((2, 4, 3, 3), grad=True)
+    for seed in range(2):
+        actual, expected = outcome(run, inputs, seed), outcome(function, inputs, seed)
+        torch.testing.assert_close(actual, expected)
+        assert actual[0][1].is_contiguous() and npufuse.compiled_report().launches
+
+
+def test_a_class_out_of_range_raises():
+    run = compiled(lambda classes: F.one_hot(classes, 3) * 2 + 1, min_numel=0)
+    for bad in (3, -1):
+        assert run(torch.tensor([2, 0])).tolist() == [[1, 1, 3], [3, 1, 1]]
+        with pytest.raises(RuntimeError):
+            run(torch.tensor([0, bad]))
+
+
 def test_nothing_is_drawn_twice_under_a_memory_budget():
     with torch._functorch.config.patch(activation_memory_budget=0.0):
         assert_as_eager(lambda x: F.dropout(x.tanh(), 0.5) * torch.rand_like(x), random((16, 8), grad=True))
@@ -201,9 +231,10 @@ def test_what_one_node_cannot_stand_for_runs_op_by_op(function):
     def step(run, x):
         return run(y := x * 1), y
 
-    run, inputs = compiled(function, fullgraph=False), random((4, 6), grad=True)
+    run, inputs = compiled(function, fullgraph=False, min_numel=0), random((4, 6), grad=True)
     for seed in range(2):
         torch.testing.assert_close(*(outcome(lambda x, f=f: step(f, x), inputs, seed) for f in (run, function)))
+    assert npufuse.compiled_report().launches
 
 
 def test_forward_mode_tangents_pass_through():

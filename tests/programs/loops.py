@@ -3,9 +3,10 @@
 A program runs at several sizes, so its later plans come from recordings. All values are small whole numbers, so they
 are exact in any order of summing and are compared bit for bit.
 
-    PYTHONPATH=tests python tests/programs/loops.py PROGRAMS [BACKEND] [FIRST_SEED]
+    PYTHONPATH=tests python tests/programs/loops.py PROGRAMS [BACKEND] [FIRST_SEED] [ENTRANCE]
 
-BACKEND is auto, ascend-sim, or interpreted (the default), which compiles nothing.
+BACKEND is auto, ascend-sim, or interpreted (the default), which compiles nothing. ENTRANCE is block (the default) or
+compiled, where only the values and the work are held.
 """
 
 import random
@@ -22,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import npufuse
+from npufuse.frontend.fx import partition
 from npufuse.runtime import flush, planning
 from npufuse.runtime.memory import Memory
 from npufuse.schedule import memory, window
@@ -85,18 +87,20 @@ class Program:
         self.leaves_lone_ops = choose.random() < 0.5
         self.sizes = [(choose.randint(4, 30), choose.choice([8, 8, 8, 12])) for _ in range(4)]
 
-    def __call__(self, given):
+    def forward(self, given):
         x, y, kept = given.start, given.sequence[:, 0], []
         for turn in range(self.turns):
             x = x if self.is_carried else given.sequence[:, turn]
             for name, shifts in self.body:
                 x, y = OPS[name](x, y, given, turn), x if shifts and self.is_carried else y
-                if self.has_backward:
-                    x.register_hook(bounded)
+                x = BoundedGradient.apply(x) if self.has_backward else x
             x, y = bounded(x), bounded(y) if self.is_carried else y
             if self.ending != "last":
                 kept.append(x.amax(1).detach() + x[:, 0] if self.ending == "peaks" else x)
-        result = x if not kept else sum(kept) if self.ending == "sum" else torch.stack(kept, 1)
+        return x if not kept else sum(kept) if self.ending == "sum" else torch.stack(kept, 1)
+
+    def __call__(self, given, forward=None):
+        result = (forward or self.forward)(given)
         if not self.has_backward:
             return [result]
         leaves = given.start, given.sequence, given.weight
@@ -105,6 +109,16 @@ class Program:
 
 def bounded(x):
     return x.clamp(-3, 3)
+
+
+class BoundedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        return bounded(gradient)
 
 
 class Peak(TorchDispatchMode):
@@ -176,13 +190,34 @@ def check(program, backend, totals):
     flush.plans.clear()
 
 
-def run(seeds, backend):
+def check_compiled(program, backend, totals):
+    """It recomputes all that it can, and each size is recorded and replayed. Only a short loop gets symbolic sizes."""
+    torch.compiler.reset()
+    options = {"backend": backend, "min_numel": 0}
+    forward = torch.compile(program.forward, backend="npufuse", dynamic=program.turns <= 3, options=options)
+    for size in [*program.sizes[: 3 if program.turns <= 3 else 1]] * 2:
+        given = Inputs(*size, program.has_backward)
+        with Peak() as eager:
+            expected = program(given)
+        npufuse.compiled_report(reset=True)
+        with mock.patch.object(partition, "CALL_BYTES", 0):
+            torch.testing.assert_close(program(given, forward), expected, rtol=0, atol=0)
+        report = npufuse.compiled_report(reset=True)
+        assert report.launches + report.ops_eager <= 2 * eager.ops
+        assert not any(reason.name in ("BUILD_FAILED", "PLAN_FAILED", "UNTRACEABLE") for _, reason in report.fallbacks)
+        totals.update(runs=1, ops=eager.ops, launches=report.launches, left=report.ops_eager)
+
+
+ENTRANCES = {"block": check, "compiled": check_compiled}
+
+
+def run(seeds, backend, entrance="block"):
     totals = Counter()
     with interpreted() if backend == "interpreted" else nullcontext():
         for seed in seeds:
             program = Program(seed)
             try:
-                check(program, "auto" if backend == "interpreted" else backend, totals)
+                ENTRANCES[entrance](program, "auto" if backend == "interpreted" else backend, totals)
             except Exception as error:
                 error.add_note(f"seed {seed}: {vars(program)}")
                 raise
@@ -190,5 +225,5 @@ def run(seeds, backend):
 
 
 if __name__ == "__main__":
-    count, backend, first = [*sys.argv[1:], *["interpreted", "0"][len(sys.argv) - 2 :]]
-    print(dict(run(range(int(first), int(first) + int(count)), backend)))
+    count, backend, first, entrance = [*sys.argv[1:], *["interpreted", "0", "block"][len(sys.argv) - 2 :]]
+    print(dict(run(range(int(first), int(first) + int(count)), backend, entrance)))

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from ops.interpreted import interpreted
 from programs import loops, machine
 
 import npufuse
@@ -16,6 +17,22 @@ def test_generated_programs_agree_with_eager(backend):
 @pytest.mark.parametrize(("target", "seeds"), [("interpreted", range(16)), ("auto", [4, 9]), ("ascend-sim", [4])])
 def test_generated_loops_keep_eagers_values_memory_and_work(target, seeds):
     totals = loops.run(seeds, target)
+    assert totals["runs"] <= totals["launches"] < totals["ops"] / 2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("programs", [6, pytest.param(150, marks=pytest.mark.slow)])
+def test_generated_programs_agree_with_eager_when_compiled(programs):
+    with interpreted():
+        totals = machine.run(programs, "auto", number=2, entrance="compiled")
+    assert totals["launches"] >= totals["programs"] > 0
+
+
+@pytest.mark.parametrize(
+    ("target", "seeds"), [("auto", [2]), pytest.param("interpreted", range(40), marks=pytest.mark.slow)]
+)
+def test_generated_loops_agree_with_eager_when_compiled(target, seeds):
+    totals = loops.run(seeds, target, "compiled")
     assert totals["runs"] <= totals["launches"] < totals["ops"] / 2
 
 

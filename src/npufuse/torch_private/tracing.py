@@ -10,8 +10,8 @@ from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
-from torch.fx import Graph, GraphModule
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
 from npufuse.torch_private import OpOverload
@@ -68,6 +68,12 @@ def trace_aten(function: Callable[..., Any], fakes: Sequence[Any]) -> GraphModul
 def graph_being_traced() -> Graph:
     mode: Any = get_proxy_mode()
     return mode.tracer.graph
+
+
+def node_of(fake: torch.Tensor) -> Node | None:
+    """The node that stands for it in the graph being traced."""
+    mode: Any = get_proxy_mode()
+    return get_proxy_slot(fake, mode.tracer, None, lambda slot: slot.proxy.node)
 
 
 def is_fake(value: Any) -> bool:

@@ -3,10 +3,13 @@
 import copy
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from torch.fx import GraphModule
 
+import npufuse
 from npufuse.choices import environment_switch
 from npufuse.frontend.fx.function import CompiledFunction
 from npufuse.frontend.fx.graph import Caller, outside_blocks
@@ -35,8 +38,17 @@ def compile_graph(
         traced = trace(module, inputs)
     except Exception as error:  # If the program is at fault, running it raises eager's own error at eager's time.
         logging.getLogger("npufuse").info("A compiled graph runs op by op, because %s", error, exc_info=True)
-        return lambda *inputs: caller.run_op_by_op(inputs, Refusal.UNTRACEABLE)
+        return partial(_run_in_a_block, npufuse.fusion(**options or {}), caller)
     return CompiledFunction(traced, caller).run
+
+
+def _run_in_a_block(block: AbstractContextManager[Report], caller: Caller, *inputs: Any) -> Any:
+    if caller.block():
+        return caller.run_op_by_op(inputs, Refusal.UNTRACEABLE)
+    with block as report:
+        outputs = caller.run_op_by_op(inputs, Refusal.UNTRACEABLE)
+    outside_blocks.report.include(report)
+    return outputs
 
 
 def compiled_report(*, reset: bool = False) -> Report:

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 from npufuse.frontend.fx.graph import Caller, CompiledGraph
 from npufuse.frontend.fx.nodes import (
     IS_BACKWARD,
-    IS_TANGENT,
+    KEEPS_ORDER,
     Aliases,
     drop_unused,
     example,
@@ -34,7 +34,7 @@ class CompiledFunction:
         graph, inputs = trace.module.graph, trace.module.graph.find_nodes(op="placeholder")
         outputs, bases, differentiable, tangents, gradients = trace.results()
         for tangent in tangents:
-            tangent.args, tangent.meta[IS_TANGENT] = (), True
+            tangent.args, tangent.meta[KEEPS_ORDER] = (), True
         floats, numbers, self._read_floats = _float_reader(graph, inputs)
         views, results = _views_to_repeat(outputs, bases)
         results = [node for node in dict.fromkeys([*differentiable, *results]) if node.op != "placeholder"]

@@ -15,7 +15,9 @@ aten: Any = torch.ops.aten
 
 # Keys of `Node.meta`.
 IS_BACKWARD = "npufuse_is_backward"
-IS_TANGENT = "npufuse_is_tangent"  # It is the gradient of an output.
+# A `contiguous()` that did nothing while tracing is not in the graph. So a tensor with this key is copied if its axes
+# turn out to lie in another order than was traced.
+KEEPS_ORDER = "npufuse_keeps_order"
 IS_ONLY_SAVED = "npufuse_is_only_saved"  # The forward graph returns it, but only for the backward one to read.
 CHECKPOINT = "npufuse_checkpoint"  # The call of `checkpoint` that it is in.
 NOT_KEPT = "npufuse_not_kept"  # 1 if only eager keeps it for the backward pass, and -1 if only we do.
@@ -52,9 +54,14 @@ def nodes_in(arguments: Any) -> list[Node]:
     return found
 
 
+def is_norm(node: Node) -> bool:
+    """Whether it is a batch norm that updates its running statistics, which its schema does not say."""
+    return node.target is aten.native_batch_norm.default and bool(node.args[5])
+
+
 def written(node: Node) -> list[Node]:
-    if node.target is aten.native_batch_norm.default:  # Its schema does not say so.
-        return nodes_in(node.args[3:5]) if node.args[5] else []
+    if is_norm(node):
+        return nodes_in(node.args[3:5])
     return nodes_in([value for parameter, value in _arguments(node) if parameter.is_written])
 
 
@@ -99,6 +106,9 @@ def tidy(graph: Graph) -> None:
 
 def _tidy_call(node: Node, op: OpOverload) -> None:
     first: Any = node.args[0] if node.args else None
+    if "group_norm" in name_of(op):  # Its kernels count on their callers' `contiguous()`.
+        for source in node.all_input_nodes:
+            source.meta[KEEPS_ORDER] = True
     if torch.Tag.inplace_view in op.tags:  # Such as `t_`. Later calls already use this node in place of its argument.
         kin = filter(is_view, overloads("aten", name_of(op)[:-1]))
         views = (view for view in kin if [p.name for p in parameters_of(view)] == [p.name for p in parameters_of(op)])

@@ -20,6 +20,7 @@ from npufuse.frontend.fx.nodes import (
     Aliases,
     draws,
     example,
+    is_norm,
     is_number,
     is_tensor,
     is_view,
@@ -78,7 +79,7 @@ class Partition:
 
     def backward_graph(self, inputs: list[Node], gradients: list[Node]) -> Graph:
         """It changes the joint graph, so take the forward one first."""
-        for call in filter(_is_training_norm, self._backward):
+        for call in [call for call in self._backward if is_norm(call) and not call.meta.get(IS_BACKWARD)]:
             call.args = (*call.args[:3], None, None, *call.args[5:])
         return subgraph(inputs, self._backward, gradients)
 
@@ -173,11 +174,7 @@ class Partition:
 
 def _reads(call: Node) -> list[Node]:
     """What a call needs when it is repeated. A batch norm then leaves its running statistics alone."""
-    return nodes_in((call.args[:3], call.args[5:])) if _is_training_norm(call) else call.all_input_nodes
-
-
-def _is_training_norm(call: Node) -> bool:
-    return call.target is aten.native_batch_norm.default and bool(call.args[5]) and not call.meta.get(IS_BACKWARD)
+    return nodes_in((call.args[:3], call.args[5:])) if is_norm(call) else call.all_input_nodes
 
 
 def _forward_users(owner: Node) -> Iterator[Node]:

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from npufuse.frontend.fx import draws, new_sizes
 from npufuse.frontend.fx.checks import IndexCheck
-from npufuse.frontend.fx.nodes import IS_TANGENT, NOT_KEPT, example
+from npufuse.frontend.fx.nodes import KEEPS_ORDER, NOT_KEPT, example, is_tensor
 from npufuse.frontend.fx.pending import Pending
 from npufuse.frontend.fx.program import Program
 from npufuse.frontend.fx.routes import Kind, Route, line_of, route_of
@@ -18,7 +18,7 @@ from npufuse.frontend.fx.steps import KERNELS, Operand, PlanRun, Result, Step, f
 from npufuse.frontend.mode.queue import MAX_NODES, Late, queue
 from npufuse.ir.stage import Vendor
 from npufuse.ir.view import View
-from npufuse.lowering.infer import require
+from npufuse.lowering.infer import is_dense, require
 from npufuse.lowering.key import describe
 from npufuse.lowering.options import Options
 from npufuse.lowering.signature import Operator, Signature, signature_of
@@ -132,10 +132,12 @@ class Recording(Interpreter):
         return Report(costs=costs, **{name: getattr(self.report, name) for name in _COUNTS})
 
     def _as_traced(self, node: Node, value: Any) -> Any:
-        """An output's gradient comes with any strides, and the graph counts on those that it was traced with."""
-        if not node.meta.get(IS_TANGENT) or not self._slots.owners[self._slots.of(value)].layout:
+        if not (node.meta.get(KEEPS_ORDER) and is_tensor(node) and self._slots.owners[self._slots.of(value)].layout):
             return value
-        order = sorted(range(value.dim()), key=lambda axis: -typical(example(node).stride(axis)))
+        shape, strides = (tuple(map(typical, sizes)) for sizes in (example(node).shape, example(node).stride()))
+        if value.stride() == strides or not is_dense(shape, strides):
+            return value
+        order = sorted(range(value.dim()), key=lambda axis: -strides[axis])
         task, permute = Task(node, False, None), route_of(aten.permute.default)
         if (ordered := self._view(task, permute, (value, order), {})).is_contiguous():
             return value
@@ -155,7 +157,7 @@ class Recording(Interpreter):
                 attribute = attribute.detach()
                 self._slots.attributes[self._slots.add(attribute)] = attribute
             return attribute
-        result = self._evaluate(n, args, kwargs)
+        result = self._as_traced(n, self._evaluate(n, args, kwargs))
         if weight := n.meta.get(NOT_KEPT):
             self.report.bytes_not_kept += weight * result.nbytes
         return result if n.users else None

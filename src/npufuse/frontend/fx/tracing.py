@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from npufuse.frontend.fx.nodes import CHECKPOINT, IS_BACKWARD, Untraceable, tidy
+from npufuse.frontend.fx.nodes import CHECKPOINT, IS_BACKWARD, KEEPS_ORDER, Untraceable, example, is_norm, tidy, written
 from npufuse.frontend.fx.unsplit import checkpointed
 from npufuse.lowering.key import PLAIN
 from npufuse.lowering.registry import overloads
-from npufuse.torch_private import base_of
+from npufuse.torch_private import base_of, bump_versions, has_kernel, storage_of
 from npufuse.torch_private import tracing as private
 
 aten: Any = torch.ops.aten
@@ -115,10 +115,17 @@ class _Forward(private.FakeInterpreter):
             result = _Forward(body).run(*args)
         else:
             result = super().run_node(n)
+        if n.target == "contiguous" and start is _last_node() and (node := private.node_of(result)):
+            node.meta[KEEPS_ORDER] = node.op != "placeholder"
         for node in _nodes_since(start):
             node.stack_trace = node.stack_trace or n.stack_trace
             if n.target is checkpointed and private.CHECKPOINT_CONTEXT not in body.meta:
                 node.meta[CHECKPOINT] = n
+            # A foreach op, for one, leaves it to the ops in its kernel to bump versions, and here it calls none.
+            if (targets := written(node)) and not has_kernel(node.target, "ADInplaceOrView") and not is_norm(node):
+                given = [self.env[source] for source in n.all_input_nodes if private.is_fake(self.env[source])]
+                storages = {storage_of(example(target)) for target in targets}
+                bump_versions([x for x in given if storage_of(x) in storages])
         return result
 
 
@@ -180,12 +187,17 @@ def _resize(op: Any, x: torch.Tensor, size: Any, *settings: Any) -> torch.Tensor
     return op(x, size, *settings, *(factors or ()))
 
 
+def _resized_back(gradient: torch.Tensor, _: Any, size: Any, *__: Any) -> torch.Tensor:
+    return torch.empty_permuted(size, gradient.dim_order(), dtype=gradient.dtype, device=gradient.device)
+
+
 _RESIZES = [f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
 _RESIZES += ["upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"]
+_RESIZES += ["_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"]
 _WHOLE = ["dropout", "native_batch_norm", "hardshrink", "softshrink", "multi_margin_loss", *_RESIZES]
 
 # Torch's Python versions of these ops round, draw, alias or pick pixels otherwise than eager's kernels do.
 _KERNELS: dict[Any, dict[str, Any]] = {op: {} for name in _WHOLE for op in overloads("aten", name)}
 for _name in _RESIZES:
     _KERNELS[getattr(aten, _name).vec] = {"CompositeImplicitAutograd": partial(_resize, getattr(aten, _name).default)}
-    _KERNELS[getattr(aten, f"{_name}_backward").default] = {"Meta": lambda grad, _, size, *__: grad.new_empty(size)}
+    _KERNELS[getattr(aten, f"{_name}_backward").default] = {"Meta": _resized_back}

@@ -23,6 +23,13 @@ def checkpointed(body: GraphModule, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(body, *args, **kwargs | {"use_reentrant": False, "context_fn": context})
 
 
+def one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """On fake tensors torch compares with a range, and so gives a row of zeros where eager raises."""
+    if num_classes <= 0 or tensor.dtype is not torch.int64:
+        return torch.nn.functional.one_hot(tensor, num_classes)
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
+
+
 def scaled_sum(x: torch.Tensor, scale: Any, first: Any, second: Any = None, divides: bool = False) -> torch.Tensor:
     """`add`, `addcmul` or `addcdiv`, which round once. A tensor as the scale is not read, so nothing waits for it."""
     if not isinstance(scale, torch.Tensor):
@@ -43,6 +50,9 @@ def _restore(node: Node) -> bool:
     and a sum. It does likewise for `addcmul_`, `torch.addcdiv`, and `add_` with `alpha`."""
     if getattr(node.target, "__name__", None) == CHECKPOINT:
         node.target = checkpointed
+        return True
+    if node.target is torch.nn.functional.one_hot:
+        node.target = one_hot
         return True
     args: Any = node.args
     code = (node.stack_trace or "").rpartition('File "')[2]
