@@ -102,6 +102,9 @@ class Executable:
                 offsets.append(~address)
                 continue
             extent = 1 + sum((size - 1) * stride for size, stride in zip(geometry.sizes, strides, strict=True))
+            if earlier := [at + address - first for first, at, size in spans if first <= address < first + size]:
+                offsets.append(earlier[0])  # Its elements alternate with those of an earlier operand.
+                continue
             start, length = address - guard * dtype.size, (extent + 2 * guard) * dtype.size
             spans.append((start, len(memory), length))
             offsets.append(len(memory) + guard * dtype.size)

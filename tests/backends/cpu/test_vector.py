@@ -8,10 +8,12 @@ from fractions import Fraction
 import pytest
 import torch
 from backends.cpu.targets import TARGETS, Executable, assert_identical, bit_patterns
-from backends.kernels import Builder, check_launch, layout
+from backends.kernels import GUARD, Builder, check_launch, layout
 
+from npufuse.backends.cpu.render import render
 from npufuse.backends.cpu.width import PAIRED_PRIMS
-from npufuse.backends.interpreter import TORCH_DTYPES, evaluate
+from npufuse.backends.interpreter import TORCH_DTYPES, evaluate, interpret
+from npufuse.ir.kernel import Geometry
 from npufuse.ir.prims import BF16, BOOL, F16, F32, F64, I32, I64, PRIMITIVES, REDUCTIONS, U8, DType
 
 APPROXIMATE = {"exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "pow", "fmod", "fma"}
@@ -77,6 +79,36 @@ def bfloat16_chain():
     return builder.kernel()
 
 
+def bfloat16_shortcuts():
+    """Each function with its result rounded as cheaply as it can be, and then as a value of which nothing is known."""
+    builder = Builder("k")
+    x, y, true = builder.input(BF16, "1"), builder.input(BF16, "1"), builder.input(BOOL, "1")
+    unknown = builder.input(F32, "1")
+    values = [builder.op(prim, x) for prim in ("exp", "expm1", "tanh", "erf", "erfc", "sin", "cos", "round")]
+    values += [builder.op("min", x, y), builder.op("mul", builder.op("max", x, y), y)]
+    values += [builder.op("where", builder.op("lt", x, y), builder.const(number), x) for number in (1.5, 1.01)]
+    for value in values:
+        for each in (value, builder.op("where", true, value, unknown)):
+            builder.output(builder.cast(builder.cast(each, BF16), F32), "1")
+    return builder.kernel()
+
+
+def exponentials(dtype):
+    builder = Builder("k")
+    x, negative = builder.input(dtype, "1"), builder.input(dtype, "1")
+    builder.output(builder.op("exp", builder.op("neg", builder.op("abs", x))), "1")
+    builder.output(builder.op("exp", negative), "1")
+    return builder.kernel()
+
+
+def rotation(dtype):
+    builder = Builder("kk")
+    even, odd = builder.input(dtype, "ss"), builder.input(dtype, "ss")
+    builder.output(builder.op("sub", even, odd), "ss", dtype)
+    builder.output(builder.op("add", even, odd), "ss", dtype)
+    return builder.kernel()
+
+
 def access(dtypes):
     builder = Builder("kk")
     for dtype in dtypes:
@@ -107,6 +139,9 @@ def kernels(wide):
         ("access", None): access([BOOL, BF16, F32, I64]),
         ("indexed", None): indexed(),
         ("chain", None): bfloat16_chain(),
+        **({} if wide else {("shortcuts", None): bfloat16_shortcuts()}),
+        ("exponentials", None): exponentials(F64 if wide else F32),
+        **{("rotation", dtype): rotation(dtype) for dtype in (F32, BF16, F16)},
     }
 
 
@@ -219,6 +254,42 @@ def test_bfloat16_chains_round_after_every_op_and_keep_every_nan(built):
 
     for scalar in (0.3, all_ones_nan):
         check_launch(built.program(name), kernel, geometry, [scalar], prepare)
+
+
+def test_cheaper_roundings_give_the_same_bits(built):
+    x = every_value(BF16)
+    inputs = x, bit_patterns(torch.bfloat16, len(x)), torch.ones(len(x), dtype=torch.bool), torch.zeros(len(x))
+    for name in {("shortcuts", None)} & set(built.kernels):
+        results = built.map(name, *inputs)
+        for cheap, general in zip(results[::2], results[1::2], strict=True):
+            assert_identical(cheap, general, *inputs[:2])
+            assert not (cheap.view(torch.int32) & 0xFFFF).any()
+
+
+def test_an_exponential_that_cannot_overflow_has_the_same_bits(built):
+    ((name, kernel),) = each(built, "exponentials")
+    dtype = kernel.operands[0].dtype
+    x = torch.cat([edge_values(dtype), torch.linspace(0, 750 if dtype is F64 else 105, 5000)])
+    assert "exp_to_one" in render(kernel)
+    assert_identical(*built.map(name, x, -x.abs()), x)
+
+
+@pytest.mark.parametrize(("stride", "apart"), [(2, 1), (2, 1000), (3, 1)])
+def test_even_and_odd_elements(built, stride, apart):
+    """Only the first case may take the loop that zips two results together."""
+    for name, kernel in each(built, "rotation"):
+        for columns in (3, 32, 69):
+            sizes, strides = (3, columns), (stride * columns + 5, stride)
+            x, actual = torch.randn(2, 2000 + 2 * GUARD).to(TORCH_DTYPES[name[1]])
+            expected = actual.clone()
+            views = [
+                [each.as_strided(sizes, strides, each.storage_offset() + GUARD + at) for at in (0, apart)]
+                for each in (x, actual, expected)
+            ]
+            launch = built.program(name).bind(Geometry(sizes, (strides,) * 4))
+            launch([view.data_ptr() for view in views[0] + views[1]], [])
+            interpret(kernel, views[0] + views[2], [])
+            assert "interleave_" in render(kernel) and torch.equal(actual, expected)
 
 
 def test_partial_and_strided_vectors_touch_nothing_else(built):

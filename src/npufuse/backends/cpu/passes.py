@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from npufuse.ir.kernel import Kernel, Store, Stride
-from npufuse.ir.prims import REDUCTIONS, cost
+from npufuse.ir.prims import BF16, F16, F32, REDUCTIONS, cost
 
 _WORTH_KEEPING = 8  # The cost from which a value is cheaper to write to scratch and read back than to recompute.
 _WORTH_HOISTING = 4  # Likewise for a value that is written once and read in every row.
@@ -63,6 +63,7 @@ class Passes:
         # Several short rows then go through each pass together, and their per-row values share a vector.
         self.batches_rows = len(self.in_order) > 1 and self.swept[0] > 0 and not self.has_columns
         self.batches_rows &= not any(kernel.body[v].prim == "take" and kernel.depths[v] for v in self.per_row)
+        self.alternating = self._find_alternating()
         for each in self.in_order:
             each.ways = self._count_ways(each)
         self.prefetched = self._find_prefetched()
@@ -153,13 +154,33 @@ class Passes:
             return False
         return self._cost(self.needed([value], self.per_element, saved)) >= _WORTH_KEEPING
 
+    def _find_alternating(self) -> list[int]:
+        """The strided operands, if all may be the even or odd elements of a tensor. A loop is written for that case."""
+        operands = self.kernel.operands
+        strided = [index for index in sorted(self.walked) if operands[index].strides[-1] is Stride.ANY]
+        is_transposed = any(Stride.UNIT in operands[index].strides for index in strided)
+        return [] if is_transposed or any(self.kernel.reduced) else strided
+
+    @cached_property
+    def interleaved(self) -> list[tuple[Store, Store]]:
+        """The stores that may be the even and the odd elements of one tensor. That loop zips the two together."""
+        operands = self.kernel.operands
+        stores = [store for store in self.kernel.stores if store.operand in self.alternating]
+        return [
+            (even, odd)
+            for even, odd in zip(stores[::2], stores[1::2], strict=False)
+            if operands[even.operand] == operands[odd.operand] and operands[even.operand].dtype in (F16, BF16, F32)
+        ]
+
     def _count_ways(self, each: Pass) -> int:
         body, spans = self.kernel.body, self.kernel.spans
         is_strided = any(self.kernel.operands[operand].strides[-1] is Stride.ANY for operand in self.walked)
-        if is_strided or any(body[v].prim == "take" and spans[body[v].args[0]] >> self.last for v in each.values):
+        if (is_strided and not self.alternating) or any(
+            body[v].prim == "take" and spans[body[v].args[0]] >> self.last for v in each.values
+        ):
             return 1
         work = self._cost(set(each.values) - each.fetched) + len(each.fetched)
-        choices = (2,) if work < _LIGHT and not each.reductions else (4, 2)
+        choices = (2,) if is_strided or (work < _LIGHT and not each.reductions) else (4, 2)
         limit = _MAX_UNROLLED_CHAIN if self._longest_chain(each) >= _LONG_CHAIN else _MAX_UNROLLED
         return next((ways for ways in choices if ways * work <= limit), 1)
 

@@ -230,14 +230,22 @@ class _Renderer(Text):
         i, n = f"i{self.last}", f"n{self.last}"
         self.line(f"int64_t {i} = 0, j = 0;")
         if unrolled and (ways := unrolled.ways) > 1:
-            condition = "if (row_fits) " if unrolled.saved or unrolled.fetched else ""
-            self.tail = "FULL_TAIL"
+            tests = ["row_fits"] * bool(unrolled.saved or unrolled.fetched) + self._alternation_tests()
+            condition = f"if ({' && '.join(tests)}) " if tests else ""
+            self.tail, self.is_alternating = "FULL_TAIL", bool(self.passes.alternating)
             with self.block(f"{condition}for (; {i} <= {n} - {ways} * LANES; {i} += {ways} * LANES, j += {ways})"):
                 self._vectors(unrolled, ways)
-            self.tail = "t"
+            self.tail, self.is_alternating = "t", False
         with self.block(f"for (tail_t t = FULL_TAIL; {i} < {n}; {i} += LANES, j++)"):
             self.line(f"if (RARELY({i} > {n} - LANES)) SET_TAIL(t, last_tail);")
             yield
+
+    def _alternation_tests(self) -> list[str]:
+        """Whether the current row is laid out as `Passes.alternating` and `Passes.interleaved` suppose."""
+        tests = [f"{self.step(operand)} == 2" for operand in self.passes.alternating]
+        for even, odd in self.passes.interleaved:
+            tests.append(f"{self.address(even.operand)} + 1 == {self.address(odd.operand)}")
+        return tests
 
     def _vectors(self, each: Pass, ways: int) -> None:
         """One turn of the innermost loop. Its vectors' instructions alternate, so that none waits for the last."""
@@ -259,8 +267,14 @@ class _Renderer(Text):
             for operand, value in each.column_sums:
                 column = f"sums[{self.slot}].of{operand}"
                 self.line(f"{column} = fold_sum_f32({column}, {self.name(value)}, FULL_TAIL);")
-        for store in each.stores:
+        pairs = self.passes.interleaved if self.is_alternating else []
+        for even, odd in pairs:
+            suffix = SUFFIXES[self.kernel.operands[even.operand].dtype]
             for _ in self.ways(ways):
+                values = f"{self.name(even.value)}, {self.name(odd.value)}"
+                self.line(f"interleave_{suffix}({self.address(even.operand)}, {values});")
+        for store in each.stores:
+            for _ in self.ways(0 if any(store in pair for pair in pairs) else ways):
                 self.write(store.operand, self.name(store.value))
         for operand in each.prefetched:
             prefetch = f"PREFETCH({self.address(operand)} + lead{operand}, {ways});"

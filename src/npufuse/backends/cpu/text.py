@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from npufuse.backends.cpu.passes import Passes
-from npufuse.backends.cpu.rounding import roundings
+from npufuse.backends.cpu.rounding import Rounding, roundings
 from npufuse.ir.kernel import READS, Instr, Kernel, Stride
 from npufuse.ir.prims import BF16, COMPARISONS, F32, I64, REDUCTIONS, DType
 
@@ -21,7 +21,9 @@ class Text:
         self.way = 0  # Which of the vectors that the innermost loop takes at a time is being written.
         self.tail = "t"  # The live lanes, in the loop that is being written.
         self.accumulates_in_memory = self.passes.has_columns
+        self.is_alternating = False  # Whether that loop knows each stride along the last axis to be 0, 1 or 2.
         self._roundings = roundings(kernel)
+        self._arguments_read = {arg for instr in kernel.body for arg in instr.args}
         self._lines: list[str] = []
         self._indent = 0
 
@@ -57,7 +59,7 @@ class Text:
         dtype, steps = self.kernel.operands[operand]
         suffix, address = SUFFIXES[dtype], self.address(operand)
         if steps[-1] is Stride.ANY:
-            self.line(f"scatter_{suffix}({address}, s{operand}_{self.last}, {value}, {self.tail});")
+            self.line(f"scatter_{suffix}({address}, {self.step(operand)}, {value}, {self.tail});")
         elif operand in self.passes.streamed:
             self.line(f"stream_{suffix}({address}, {value}, {self.tail}, streams);")
         else:
@@ -79,15 +81,36 @@ class Text:
             )
         source = SUFFIXES[self.kernel.body[instr.args[0]].dtype]
         function = f"{prim}_{source if prim in COMPARISONS else suffix}"
-        if prim == "cast":
-            how = self._roundings[instr.args[0]].name.lower() if instr.dtype is BF16 else "cast"
-            function = f"{how}_{source}_{suffix}"
+        if prim == "cast" and instr.dtype is BF16:
+            return self._rounded(value, instr.args[0])
+        if prim == "exp" and self._is_at_most_zero(instr.args[0]):
+            function = f"exp_to_one_{suffix}"
+        function = f"cast_{source}_{suffix}" if prim == "cast" else function
         return f"{function}({', '.join(map(self.name, instr.args))})"
+
+    def _is_at_most_zero(self, value: int) -> bool:
+        """Knows the two ways in which formulas keep exp from overflowing: x - max(x), and -|x|."""
+        body, (prim, _, args, _) = self.kernel.body, self.kernel.body[value]
+        if prim == "sub":
+            return body[args[1]].prim == "reduce_max" and body[args[1]].args == args[:1]
+        return prim == "neg" and body[args[0]].prim == "abs"
+
+    def _rounded(self, value: int, source: int) -> str:
+        how = self._roundings[source]
+        rounded = f"{str(how.name).lower()}_f32_bf16({self.name(source)})"
+        return f"clean_bf16({rounded})" if how is not Rounding.EXACT and value in self._arguments_read else rounded
+
+    def step(self, operand: int) -> str:
+        """The operand's stride along the last axis."""
+        stride = self.kernel.operands[operand].strides[-1]
+        if stride is not Stride.ANY:
+            return str(int(stride))
+        return "2" if self.is_alternating and operand in self.passes.alternating else f"s{operand}_{self.last}"
 
     def _read(self, instr: Instr) -> str:
         suffix, address = SUFFIXES[instr.dtype], self.address(instr.slot)
         stride = self.kernel.operands[instr.slot].strides[-1]
-        step = f"s{instr.slot}_{self.last}" if stride is Stride.ANY else int(stride)
+        step = self.step(instr.slot)
         if instr.prim == "iota":
             return f"IOTA({suffix}, {address}, {step})"
         if instr.prim == "take":
@@ -105,8 +128,9 @@ class Text:
         terms = [f"p{operand}"]
         for axis, step in enumerate(self.kernel.operands[operand].strides):
             index = f"(i{axis} + {self.way} * LANES)" if self.way and axis == self.last else f"i{axis}"
+            stride = self.step(operand) if axis == self.last else f"s{operand}_{axis}"
             if step:
-                terms.append(index if step is Stride.UNIT else f"{index} * s{operand}_{axis}")
+                terms.append(index if step is Stride.UNIT else f"{index} * {stride}")
         return " + ".join(terms)
 
     def name(self, value: int) -> str:

@@ -214,15 +214,39 @@ PACKED_ACCESS(64)
 #define STREAMED(p, r) 0
 #endif
 
+// Reads 16-bit elements into the high halves of the lanes. One shuffle does the work of a conversion and a shift, once
+// each half of the register holds its elements. With stride 2 the second half ends with the last element wanted.
+#if defined(NPUFUSE_AVX) && !defined(NPUFUSE_AVX512) && LANES == 8
+#define WORDS_AT(v, ...) ASM2(v_i32, "vpshufb %2, %1, %0", v, ((v_i32){__VA_ARGS__} * 0x02020000 + 0x01008080))
+VECTOR_FN v_i32 read_high_halves(const raw16* p, int stride) {
+    typedef const char block[16];
+    v_i32 words;
+    __asm__("vbroadcasti128 %1, %0" : "=x"(words) : "m"(*(block*)p));
+    if (stride == 1) return WORDS_AT(words, EACH_LANE(LANE_INDEX));
+    __asm__("vinserti128 $1, %1, %0, %0" : "+x"(words) : "m"(*(block*)(p + 7)));
+    PREFETCH_AHEAD(p);
+    return WORDS_AT(words, 0, 2, 4, 6, 1, 3, 5, 7);
+}
+#define HIGH_HALVES(p, stride, t)                                                                            \
+    if (USUALLY(t == FULL_TAIL) && (stride == 1 || stride == 2)) return read_high_halves(p, stride);
+#else
+#define HIGH_HALVES NO_SHORTCUT
+#endif
+#define NO_SHORTCUT(p, stride, t)
+
 // ---- Memory, by type. `unpack` makes a vector of the packed `r`, `pack` does the reverse to `v`, and `lane` is what a
-// lane holds for the element `x`.
+// lane holds for the element `x`. `shortcut` may return from a read.
 
 #define SPLAT_LANE(i) value
-#define TYPED_ACCESS(T, B, unpack, pack, lane)                                                               \
+#define TYPED_ACCESS(T, B, unpack, pack, lane, shortcut)                                                     \
     VECTOR_FN v_##T unpack_##T(packed##B r) { return unpack; }                                               \
-    VECTOR_FN v_##T load_##T(const s_##T* p, tail_t t) { return unpack_##T(read##B((const raw##B*)p, t)); }  \
     VECTOR_FN v_##T gather_##T(const s_##T* p, int64_t stride, tail_t t) {                                   \
+        shortcut(p, stride, t)                                                                               \
         return unpack_##T(gather##B((const raw##B*)p, stride, t));                                           \
+    }                                                                                                        \
+    VECTOR_FN v_##T load_##T(const s_##T* p, tail_t t) {                                                     \
+        shortcut(p, 1, t)                                                                                    \
+        return unpack_##T(read##B((const raw##B*)p, t));                                                     \
     }                                                                                                        \
     VECTOR_FN void store_##T(s_##T* p, v_##T v, tail_t t) { write##B((raw##B*)p, pack, t); }                 \
     VECTOR_FN void stream_##T(s_##T* p, v_##T v, tail_t t, int is_wanted) {                                  \
@@ -237,15 +261,37 @@ PACKED_ACCESS(64)
         return (v_##T){EACH_LANE(SPLAT_LANE)};                                                               \
     }
 
-TYPED_ACCESS(bool, 8, widen_u8(r) > 0, narrow8(v & 1), -(x != 0))
-TYPED_ACCESS(u8, 8, widen_u8(r), narrow8(v), x)
-TYPED_ACCESS(i8, 8, widen_i8(r), narrow8(v & 0xff), x)
-TYPED_ACCESS(i16, 16, widen_i16(r), narrow16(v), x)
-TYPED_ACCESS(f16, 16, r, v, x)
-TYPED_ACCESS(bf16, 16, widen_high(r), narrow_high(v), (int32_t)((uint32_t)x << 16))
-TYPED_ACCESS(i32, 32, UNPACK32(v_i32, r), PACK32(v), x)
-TYPED_ACCESS(f32, 32, UNPACK32(v_f32, r), PACK32(v), x)
+TYPED_ACCESS(bool, 8, widen_u8(r) > 0, narrow8(v & 1), -(x != 0), NO_SHORTCUT)
+TYPED_ACCESS(u8, 8, widen_u8(r), narrow8(v), x, NO_SHORTCUT)
+TYPED_ACCESS(i8, 8, widen_i8(r), narrow8(v & 0xff), x, NO_SHORTCUT)
+TYPED_ACCESS(i16, 16, widen_i16(r), narrow16(v), x, NO_SHORTCUT)
+TYPED_ACCESS(f16, 16, r, v, x, NO_SHORTCUT)
+TYPED_ACCESS(bf16, 16, widen_high(r), narrow_high(v), (int32_t)((uint32_t)x << 16), HIGH_HALVES)
+TYPED_ACCESS(i32, 32, UNPACK32(v_i32, r), PACK32(v), x, NO_SHORTCUT)
+TYPED_ACCESS(f32, 32, UNPACK32(v_f32, r), PACK32(v), x, NO_SHORTCUT)
 #ifdef NPUFUSE_64_BIT
-TYPED_ACCESS(i64, 64, (v_i64)r, PACK64(v), x)
-TYPED_ACCESS(f64, 64, (v_f64)r, PACK64(v), x)
+TYPED_ACCESS(i64, 64, (v_i64)r, PACK64(v), x, NO_SHORTCUT)
+TYPED_ACCESS(f64, 64, (v_f64)r, PACK64(v), x, NO_SHORTCUT)
 #endif
+
+// Stores two whole vectors, whose elements alternate in memory.
+#define ZIP_INDEX(i) i / 2 + i % 2 * LANES
+#define ZIP_LOW(i) (i % 2 ? odd : even)[i / 2]
+#define ZIP_HIGH(i) (i % 2 ? odd : even)[i / 2 + LANES / 2]
+VECTOR_FN void interleave_f32(s_f32* p, v_f32 even, v_f32 odd) {
+#ifdef __clang__
+    const v_f32 low = {EACH_LANE(ZIP_LOW)}, high = {EACH_LANE(ZIP_HIGH)};
+#else
+    const v_i32 order = {EACH_LANE(ZIP_INDEX)};
+    const v_f32 low = __builtin_shuffle(even, odd, order), high = __builtin_shuffle(even, odd, order + LANES / 2);
+#endif
+    store_f32(p, low, FULL_TAIL);
+    store_f32(p + LANES, high, FULL_TAIL);
+    PREFETCH_AHEAD(p);
+    if (LANES > 8) PREFETCH_AHEAD(p + LANES);
+}
+VECTOR_FN void interleave_bf16(s_bf16* p, v_bf16 even, v_bf16 odd) {
+    write32((raw32*)p, PACK32((v_u32)even >> 16 | ((v_u32)odd & 0xffff0000)), FULL_TAIL);
+    PREFETCH_AHEAD(p);
+}
+VECTOR_FN void interleave_f16(s_f16* p, v_f16 even, v_f16 odd) { interleave_bf16(p, widen_high(even), widen_high(odd)); }

@@ -35,20 +35,23 @@ static __attribute__((noinline, unused)) REAL F(patch2)(REAL result, MASK chosen
 
 VECTOR_FN int F(any)(MASK mask) { return any_lane(JOIN(mask_to_bool, WIDTH)(mask)); }
 
-// x = n log(2) + r. The low bits of `biased` hold n + 2 BIAS, the sum of the exponent fields of two factors of 2^n.
+// x = n log(2) + r. The low bits of `biased` hold n + bias.
 typedef struct {
     REAL x, n, r;
     WORD biased;
 } F(reduced);
 
-VECTOR_FN F(reduced) F(reduce_by_ln2)(REAL x) {
-    REAL sum = F(fma)(x, ALL(1 / LN2), ALL(ROUNDER + 2 * BIAS));
-    REAL n = sum - (ROUNDER + 2 * BIAS);
+VECTOR_FN F(reduced) F(reduce_with_bias)(REAL x, SCALAR bias) {
+    REAL sum = F(fma)(x, ALL(1 / LN2), ALL(ROUNDER + bias));
+    REAL n = sum - (ROUNDER + bias);
     // The first part of log(2) is short enough for its product to be exact without a fused multiply-add.
     REAL r = F(fma)(n, ALL(CONSTANT(-0x1.62ep-1f, -0x1.62e42ffp-1)), x);
     r = F(fma)(n, ALL(CONSTANT(-3.19461849e-5f, 4.2009150726810846e-11)), r);
     return (F(reduced)){x, n, r, (WORD)sum};
 }
+
+// This bias gives the sum of the exponent fields of two factors of 2^n.
+VECTOR_FN F(reduced) F(reduce_by_ln2)(REAL x) { return F(reduce_with_bias)(x, 2 * BIAS); }
 
 VECTOR_FN REAL F(clamp_for_exp)(REAL x) {
 #ifndef NPUFUSE_AVX512
@@ -78,6 +81,16 @@ VECTOR_FN REAL F(expm1_small)(REAL r) { return F(fma)(POLYNOMIAL(r, EXP), r * r,
 VECTOR_FN REAL F(exp)(REAL x) {
     F(reduced) parts = F(reduce_by_ln2)(F(clamp_for_exp)(x));
     return F(scale)(F(exp_small)(parts.r), parts);
+}
+
+// exp for an x that is not positive, as in a softmax. Nothing overflows, so one factor of 2^n can be a constant.
+VECTOR_FN REAL F(exp_to_one)(REAL x) {
+#ifdef NPUFUSE_AVX512
+    return F(exp)(x);
+#else
+    F(reduced) parts = F(reduce_with_bias)(F(at_least)(x, EXP_LOWEST), BIAS + 64);
+    return F(exp_small)(parts.r) * (REAL)(parts.biased << MANTISSA & (WORD)(x > EXP_LOWEST)) * (SCALAR)0x1p-64;
+#endif
 }
 
 VECTOR_FN REAL F(expm1)(REAL x) {

@@ -163,6 +163,9 @@ VECTOR_FN v_u32 carry_into_bf16(v_f32 v) {
     __asm__("vptestmd %2, %1, %0" : "=Yk"(inexact_or_odd) : "v"(bits), "v"(splat_i32(0x17fff)));
     __asm__("vpaddd %1, %0, %0%{%2%}" : "+v"(bits) : "v"(splat_i32(0x8000)), "Yk"(inexact_or_odd));
     return bits;
+#elif defined(NPUFUSE_AVX)
+    // Half a unit is added unless the value is even, and exact or a tie. `psignd` gives 0 just for those.
+    return bits + BINARY(v_u32, 32, "psignd", "", splat_i32(0x8000), bits & 0x17fff);
 #else
     return (bits + 0x7fff) + (bits >> 16 & 1);
 #endif
@@ -173,16 +176,20 @@ VECTOR_FN v_f32 scalar_f32(double x) {
     v_f32 v = splat_f32(x);
     return (v_f32)((v_i32)v & ((v == v) | -0x10000));  // The conversion has made a NaN quiet, so it stays one.
 }
+
+// Each of these leaves the low 16 bits as they fall, which a store ignores. Any other use needs `clean_bf16` as well.
 VECTOR_FN v_bf16 exact_f32_bf16(v_f32 v) { return (v_bf16)v; }
-VECTOR_FN v_bf16 tame_f32_bf16(v_f32 v) { return (v_bf16)carry_into_bf16(v) & -0x10000; }
+VECTOR_FN v_bf16 cut_f32_bf16(v_f32 v) { return (v_bf16)v; }
+VECTOR_FN v_bf16 tame_f32_bf16(v_f32 v) { return (v_bf16)carry_into_bf16(v); }
 VECTOR_FN v_bf16 cast_f32_bf16(v_f32 v) {
 #ifdef NPUFUSE_AVX512
     const v_i32 quiet_any_nan = splat_i32(0x22);
-    return UPDATE2(v_bf16, "vfixupimmps $0, %2, %1, %0", carry_into_bf16(v), v, quiet_any_nan) & -0x10000;
+    return UPDATE2(v_bf16, "vfixupimmps $0, %2, %1, %0", carry_into_bf16(v), v, quiet_any_nan);
 #else
-    return ((v_bf16)carry_into_bf16(v) | (v != v)) & -0x10000;
+    return (v_bf16)carry_into_bf16(v) | (v != v);
 #endif
 }
+VECTOR_FN v_bf16 clean_bf16(v_bf16 v) { return v & -0x10000; }
 
 #if defined(NPUFUSE_AVX)
 VECTOR_FN v_f32 cast_f16_f32(v_f16 v) { return ASM1(v_f32, "vcvtph2ps %1, %0", v); }
