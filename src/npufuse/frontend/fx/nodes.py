@@ -126,16 +126,13 @@ def _tidy_call(node: Node, op: OpOverload) -> None:
         first.update_kwarg("dtype", torch.bool)
         first.meta["val"] = torch.empty_like(example(first), dtype=torch.bool)
     elif not is_view(op):
-        results = (
-            {0: node} if is_tensor(node) else {user.args[1]: user for user in node.users if user.target is getitem}
-        )
-        for at, result in results.items():
-            aliases = [x for x in node.all_input_nodes if _are_aliases(x, result)]
-            target = written(node)[at : at + 1] if aliases else []  # type: ignore[misc, operator]
-            if aliases and not (target and target[0] in aliases and _layout(target[0]) == _layout(result)):
-                raise Untraceable(f"{op} resizes an argument, or returns a view of one")
-            if aliases:
-                result.replace_all_uses_with(target[0])
+        items = {user.args[1]: user for user in node.users if user.target is getitem}
+        targets: dict[Any, Node] = dict(enumerate(written(node)))
+        for at, result in ({0: node} if is_tensor(node) else items).items():
+            if aliases := [x for x in node.all_input_nodes if _are_aliases(x, result)]:
+                if targets.get(at) not in aliases or _layout(targets[at]) != _layout(result):
+                    raise Untraceable(f"{op} resizes an argument, or returns a view of one")
+                result.replace_all_uses_with(targets[at])
 
 
 def _is_new_host_mask(node: Node) -> bool:
@@ -154,7 +151,7 @@ def _layout(node: Node) -> str:
 
 def subgraph(inputs: Sequence[Node], nodes: Iterable[Node], outputs: Any) -> Graph:
     """A copy of `nodes`, in that order, as a graph of its own. Attributes are copied where they are needed."""
-    graph, copies = Graph(), {}
+    graph, copies = Graph(), dict[Node, Node]()
 
     def copy_of(node: Node) -> Node:
         return copies.get(node) or copies.setdefault(node, graph.node_copy(node))

@@ -8,7 +8,7 @@ from math import prod
 from operator import getitem
 from typing import Any
 
-import networkx
+import networkx  # type: ignore[import-untyped]
 import torch
 from torch.fx import Graph, Node
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice, takewhile
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule, Node
@@ -35,7 +35,7 @@ class Trace:
     def results(self) -> list[list[Any]]:
         """The nodes of the outputs, of their `_shared_bases`, of what has a gradient among both, of those gradients,
         and of the gradients of the `wanted` inputs."""
-        nodes = iter(self.module.graph.output_node().args[0])
+        nodes = iter(cast(list[Any], self.module.graph.output_node().args[0]))
         return [list(islice(nodes, count)) for count in self.counts]
 
 
@@ -122,7 +122,11 @@ class _Forward(private.FakeInterpreter):
             if n.target is checkpointed and private.CHECKPOINT_CONTEXT not in body.meta:
                 node.meta[CHECKPOINT] = n
             # A foreach op, for one, leaves it to the ops in its kernel to bump versions, and here it calls none.
-            if (targets := written(node)) and not has_kernel(node.target, "ADInplaceOrView") and not is_norm(node):
+            if (
+                (targets := written(node))
+                and not has_kernel(cast(Any, node.target), "ADInplaceOrView")
+                and not is_norm(node)
+            ):
                 given = [self.env[source] for source in n.all_input_nodes if private.is_fake(self.env[source])]
                 storages = {storage_of(example(target)) for target in targets}
                 bump_versions([x for x in given if storage_of(x) in storages])

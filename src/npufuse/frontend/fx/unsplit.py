@@ -19,8 +19,8 @@ def restore_calls(module: GraphModule) -> None:
 
 def checkpointed(body: GraphModule, *args: Any, **kwargs: Any) -> Any:
     """Dynamo's stand-in for a checkpoint draws other random numbers when it recomputes."""
-    context = body.meta.get(CHECKPOINT_CONTEXT, noop_context_fn)
-    return checkpoint(body, *args, **kwargs | {"use_reentrant": False, "context_fn": context})
+    kwargs |= {"use_reentrant": False, "context_fn": body.meta.get(CHECKPOINT_CONTEXT, noop_context_fn)}
+    return checkpoint(body, *args, **kwargs)
 
 
 def one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
