@@ -3,7 +3,6 @@
 import ctypes
 import inspect
 import io
-import pkgutil
 import re
 import threading
 from pathlib import Path
@@ -14,13 +13,12 @@ import torch
 from torch.autograd import forward_ad
 
 from npufuse import torch_private as private
-from npufuse.guards.table import TABLE
-from npufuse.torch_private import Origin, generators, tracing
+from npufuse.torch_private import generators, storages, tracing, wrapped
+from npufuse.torch_private.storages import Origin
 
 aten = torch.ops.aten
 
 # Torch 2.9 has none of these.
-NEWER_NAMES = {"const_data_ptr", "_swap_data_ptr_", "_resize_with_addr_"}
 
 
 class Log(private.LightMode):
@@ -33,11 +31,9 @@ class Log(private.LightMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_every_guarded_name_exists():
-    missing = {
-        name for _, path, names in TABLE for name in names.split() if not hasattr(pkgutil.resolve_name(path), name)
-    }
-    assert missing <= (NEWER_NAMES if torch.__version__ < "2.13" else set())
+def test_every_wrapped_name_exists():
+    rows = [*wrapped.TRACERS, wrapped.NUMERIC_SETTINGS]
+    assert [name for owner, names in rows for name in names.split() if not hasattr(owner, name)] == []
 
 
 def test_no_other_module_uses_a_private_name():
@@ -141,25 +137,25 @@ def test_storages_and_their_users():
     array = x.numpy()[1:]
     assert private.tensors_using(storage) == 3
     del array, view
-    assert (private.tensors_using(storage), private.is_used_by_tensors(storage)) == (1, True)
+    assert (private.tensors_using(storage), private.tensors_using(storage)) == (1, True)
     del x
-    assert not private.is_used_by_tensors(storage)
+    assert not private.tensors_using(storage)
 
 
 def test_origins(tmp_path):
     torch.save(x := torch.ones(4), tmp_path / "x")
     tensors = {
         Origin.ALLOCATED: [torch.ones(4), x.numpy().base],
-        Origin.LOADED: [torch.load(tmp_path / "x"), torch.load(tmp_path / "x", mmap=True)],
+        Origin.LOADED: [torch.load(tmp_path / "x")],
+        Origin.SLICE: [torch.load(tmp_path / "x", mmap=True), torch.empty(0).set_(x.untyped_storage()[4:])],
         Origin.BORROWED: [
             torch.from_numpy(np.ones(4)),
             torch.frombuffer(io.BytesIO(b"1234").getbuffer(), dtype=torch.uint8),
             torch.from_dlpack(x),
-            torch.empty(0).set_(x.untyped_storage()[4:]),
         ],
     }
     for origin, examples in tensors.items():
-        assert [private.origin_of(private.storage_of(each)) for each in examples] == [origin] * len(examples)
+        assert [storages.origin_of(private.storage_of(each)) for each in examples] == [origin] * len(examples)
 
 
 def test_owner_of():

@@ -49,12 +49,11 @@ class Flush(StrEnum):
     BLOCK = "a fusion block began or ended"
     REQUESTED = "npufuse.flush() was called"
     UNFUSED_OP = "an unfused op needed a pending result, or overwrote an input"
-    HOST_READ = "the host read a value (item, print, tolist, numpy, data_ptr, save)"
-    OPAQUE = "code that npufuse cannot see into ran (a custom op, a collective, a subclass, compiled code)"
-    THREAD = "work was handed to another thread or process"
+    HOST_READ = "its memory was accessed (item, print, tolist, numpy, save, native code, another thread)"
+    OPAQUE = "code that npufuse cannot see into ran (a custom op, a collective, compiled code)"
+    THREAD = "another block or stream needed the result, or the process forked"
     SETTING = "a global setting changed (precision, denormals)"
     STREAM = "the NPU's stream or device changed, or was waited for"
-    INDICES = "a small int64 result, which PyTorch may read directly"
     ASIDE = "a part of the program that runs with no mode began, or one that fuses ended"
     INDEX_CHECK = "pending indices had to be checked, so that a bad one raises at the call"
     QUEUE_FULL = "the queue reached its limit of calls"
@@ -68,6 +67,7 @@ class Aside(StrEnum):
 
     SMALL_OPS = "its ops are too small, or too few of them fuse, to repay capturing them"
     REQUESTED = "npufuse.eager() was used"
+    UNGUARDED = "there is no storage guard, and `python -m npufuse doctor` says why"
 
     __hash__ = str.__hash__
 

@@ -22,6 +22,6 @@ def way(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def nothing_is_left_behind():
     yield
-    assert (queue.buffers, queue.calls, mode_count()) == ({}, {}, 0)
+    assert (queue.buffers, queue.graph.calls, mode_count()) == ({}, {}, 0)
     assert not queue.lock._is_owned()
     assert "tolist" not in vars(torch.Tensor)

@@ -109,8 +109,7 @@ def test_extension_with_no_dispatch_key(grad_mode):
 
 @pytest.mark.parametrize("around_forward", [contextlib.nullcontext, npufuse.eager])
 @as_eager
-def test_extension_with_a_backward_pass_of_its_own(monkeypatch, around_forward):
-    monkeypatch.setattr("npufuse.torch_private.is_extension_node", lambda node: node.name() == "TwiceBackward")
+def test_extension_with_a_backward_pass_of_its_own(around_forward):
     weight = sample().requires_grad_()
     with around_forward():
         result = torch.ops.npufuse_native.twice(weight * 2)

@@ -57,7 +57,7 @@ def test_inputs_that_eager_would_have_freed_are_bounded():
     with block() as report:
         for _ in range(16):
             x = torch.empty(size).normal_(1, 0)
-            inputs.add(torch._C.TensorBase.untyped_storage(x))
+            inputs.add(x.untyped_storage())
             total += x
             most = max(most, len(inputs))
     assert most <= 9

@@ -4,7 +4,6 @@ import copy
 import ctypes
 import io
 import pickle
-import re
 import tempfile
 
 import numpy as np
@@ -222,17 +221,3 @@ def test_flush_serves_a_pointer_taken_before_the_block():
         assert at(pointer) == [0] * 4
         npufuse.flush()
         assert at(pointer) == [1] * 4
-
-
-@pytest.mark.once
-def test_every_method_of_a_storage_is_accounted_for():
-    """A release of torch that adds one fails here, until someone has decided whether it needs a guard."""
-    harmless = re.compile(
-        r"__(new|len|delitem|doc)__|_?new\w*|from_\w+|element_size|nbytes|resizable|is_shared|device|_cdata|_expired"
-        r"|\w*weak_?ref|_get_\w+|_shared_\w+|\w+_cuda_?"
-    )
-    dispatched = {"__setitem__", "copy_", "fill_"}
-    with block():
-        guarded = {name for name, value in vars(torch.UntypedStorage).items() if type(value).__name__ == "Guard"}
-    rest = {name for name in vars(torch._C.StorageBase) if not harmless.fullmatch(name)}
-    assert rest - guarded == dispatched

@@ -149,8 +149,7 @@ ALIASES = {"itself": lambda w: w, "data": lambda w: w.data, "detach": lambda w: 
 def test_update_of_a_loaded_weight_is_one_launch(tmp_path, where, how, alias):
     model = nn.Linear(SIZE, 3)
     with where():
-        state = load(tmp_path / "weights", how, model.state_dict())
-        model.load_state_dict(state, assign=True)
+        model.load_state_dict(load(tmp_path / "weights", how, model.state_dict()), assign=True)
         assert not model.weight.untyped_storage().resizable()
         assert launches_of_update(model.weight, alias) == 1
 
@@ -167,13 +166,83 @@ def test_weight_fuses_again_once_its_array_is_gone():
         assert launches_of_update(weight, lambda w: w.data) == 1
 
 
-def test_pointer_stops_fusion_until_the_outermost_block_ends():
+def test_address_taken_in_one_block_is_respected_in_later_ones():
+    x = torch.ones(SIZE)
+    with block():
+        _, array = behind(x.data_ptr(), x)
+    with block():
+        assert_both_sides_agree(x, array)
+
+
+@pytest.mark.parametrize("look", ["tolist", "untyped_storage", "__repr__", "is_pinned"])
+def test_look_that_keeps_no_address_does_not_stop_fusion(look):
     x = sample()
     with block():
-        with block():
-            x.data_ptr()
-        assert launches_of_update(x) == 0
-    assert launches_of_update(x) == 1
+        getattr(x, look)()
+        assert launches_of_update(x) == 1
+
+
+@pytest.mark.parametrize("how", ["read", "mmap", "safetensors"])
+def test_array_of_a_loaded_weight_from_before_the_block(tmp_path, how):
+    weight = nn.Parameter(load(tmp_path / "weights", how, {"x": sample()})["x"])
+    assert launches_of_update(weight) == 1
+    array = weight.detach().numpy()
+    with block():
+        assert_both_sides_agree(weight, array)
+
+
+@pytest.mark.parametrize("is_updated", [False, True])
+@pytest.mark.parametrize("size", [SIZE, MAX_SNAPSHOT_BYTES])
+@pytest.mark.parametrize("how", ["mmap", "safetensors"])
+def test_mapped_file_is_rewritten_under_pending_ops(tmp_path, how, size, is_updated):
+    path = tmp_path / "weights"
+    weight = nn.Parameter(load(path, how, {"x": torch.ones(size)})["x"], requires_grad=False)
+    with block() as report:
+        if is_updated:
+            weight.mul_(2).sub_(1)
+        result = weight * 2 * 3 + 1
+        path.write_bytes(bytes(path.stat().st_size))
+    assert report.launches and torch.equal(result, torch.full((size,), 7.0))
+
+
+def fetched_twice(tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    safetensors.save_file({"x": torch.ones(SIZE)}, tmp_path / "weights")
+    with safetensors.safe_open(tmp_path / "weights", "pt") as file:
+        return file.get_tensor("x"), file.get_tensor("x")
+
+
+TWO_STORAGES = {
+    "fetched twice": fetched_twice,
+    "dlpack": lambda _: (x := torch.ones(SIZE), torch.from_dlpack(x)),
+    "slice": lambda _: (x := torch.ones(SIZE), torch.empty(0).set_(x.untyped_storage()[:])),
+}
+
+
+@pytest.mark.parametrize("make", TWO_STORAGES.values(), ids=TWO_STORAGES)
+def test_two_storages_on_one_memory(tmp_path, make):
+    def program(first, second):
+        seen = []
+        for one, other in [(first, second), (second, first)] * 2:
+            seen += [other * 2 + 1, one.mul_(2).add_(1)[0].clone(), other * 2 + 1]
+            one.mul_(2).add_(1)
+            seen.append(other.cumsum(0))
+        return [each.flatten()[0].item() for each in seen]
+
+    expected, pair = program(*make(tmp_path)), make(tmp_path)
+    with block() as report:
+        assert program(*pair) == expected
+    assert report.launches
+
+
+@pytest.mark.filterwarnings("ignore:torch.quantize")
+@as_eager
+def test_scales_of_a_quantized_tensor():
+    quantized = torch.quantize_per_channel(
+        sample(SIZE, 2), torch.ones(SIZE).double(), torch.zeros(SIZE).long(), 0, torch.qint8
+    )
+    quantized.q_per_channel_scales().mul_(2).add_(1)
+    return quantized.dequantize()
 
 
 @as_eager

@@ -1,4 +1,4 @@
-"""Outside a block nothing of ours is left, and inside one the guards pass for what they wrap."""
+"""Outside a block nothing of ours is left, and inside one the wrappers pass for what they wrap."""
 
 import contextlib
 import copy
@@ -15,48 +15,47 @@ import pytest
 import torch
 from hazards.harness import as_eager, block, pending, sample
 
-from npufuse.guards import rules
-from npufuse.guards.installation import installation
-from npufuse.guards.patches import Guard
-
-PACKAGES = (
-    "torch",
-    "threading",
-    "concurrent",
-    "asyncio",
-    "multiprocessing",
-    "importlib",
-    "_frozen_importlib",
-    "warnings",
-)
+from npufuse.frontend.mode.patches import Wrapper
 
 
-def attributes():
+def attributes(packages):
     """Everything that the modules of these packages hold, and that their classes hold."""
-    modules = [module for name, module in sys.modules.copy().items() if name.startswith(PACKAGES) and module]
+    modules = [module for name, module in sys.modules.copy().items() if name.partition(".")[0] in packages and module]
     classes = {value for module in modules for value in vars(module).values() if issubclass(type(value), type)}
     return {(id(owner), name): value for owner in (*modules, *classes) for name, value in vars(owner).items()}
 
 
-def test_everything_is_as_it_was_found():
+def changed_by_a_block(packages):
+    """What differs inside a block, and what differs after it."""
+
     def program():
         with block() as report:
             pending().tolist()
-            inside = attributes()
-        return report, inside
+            inside = attributes(packages)
+        assert report.launches
+        return inside
 
     program()  # Whatever gets imported or cached on first use.
-    before, handler = attributes(), signal.getsignal(signal.SIGINT)
-    report, inside = program()
-    after, guards = attributes(), len(installation.patches)
-    assert after.keys() == before.keys()
-    assert [key for key, value in before.items() if after[key] is not value] == []
-    assert sum(type(value) is Guard for value in inside.values()) == guards
+    before = attributes(packages)
+    states = program(), attributes(packages)
+    return [{key: now.get(key) for key in now.keys() | before if now.get(key) is not before.get(key)} for now in states]
+
+
+def test_torch_is_left_as_it_was_found():
+    handler = signal.getsignal(signal.SIGINT)
+    inside, after = changed_by_a_block({"torch"})
+    assert 0 < sum(type(value) is Wrapper for value in inside.values()) <= 25
+    assert after == {}
     assert signal.getsignal(signal.SIGINT) is handler
-    assert report.launches
 
 
-def test_guards_stay_until_the_last_thread_leaves():
+def test_standard_library_is_never_touched():
+    for name in ("asyncio", "concurrent.futures.thread", "multiprocessing.pool"):
+        importlib.import_module(name)
+    assert changed_by_a_block(sys.stdlib_module_names) == [{}, {}]
+
+
+def test_wrappers_stay_until_the_last_thread_leaves():
     entered, may_leave, x, results = threading.Event(), threading.Event(), sample(), []
 
     def other():
@@ -85,7 +84,7 @@ def counting(calls):
     return mock.patch.object(torch.Tensor, "tolist", tolist)
 
 
-def test_patch_from_before_the_block_is_guarded_and_kept():
+def test_patch_from_before_the_block_is_wrappered_and_kept():
     calls, x = [], sample()
     expected = (x * 2 + 1).tolist()
     with counting(calls) as theirs:
@@ -105,41 +104,41 @@ def test_patch_made_inside_the_block_outlives_it():
             with where():
                 assert (x * 2 + 1).tolist() == expected
             assert torch.Tensor.tolist is theirs
-    assert (x * 2 + 1).tolist() == expected  # They have put back the guard that they found.
+    assert (x * 2 + 1).tolist() == expected  # They have put back the wrapper that they found.
     with block():
         assert (x * 2 + 1).tolist() == expected
     assert calls == [1, 1]
 
 
-def test_guards_kept_after_the_block_still_work():
+def test_wrappers_kept_after_the_block_still_work():
     x = sample()
     with block():
         bound, unbound, export = x.tolist, torch.Tensor.numpy, torch.to_dlpack
     assert bound() == unbound(x).tolist() == torch.from_dlpack(export(x)).tolist() == x.tolist()
 
 
-@pytest.mark.parametrize("path", ["torch.Tensor.tolist", "torch.Tensor.__repr__", "threading.Thread.start"])
+@pytest.mark.parametrize("path", ["torch.Tensor.tolist", "torch.Tensor.__dlpack__", "torch.Tensor.numpy"])
 @pytest.mark.once
-def test_guard_passes_for_its_original(path):
+def test_wrapper_passes_for_its_original(path):
     def traits(function):
         kinds = isinstance(function, types.FunctionType), isinstance(function, types.MethodDescriptorType)
         return function, hash(function), repr(function), function.__qualname__, function.__doc__, kinds
 
     original = eval(path)
     with block():
-        guard = eval(path)
-        pickled = pickle.dumps(guard)
-        assert guard is not original
-        assert traits(guard) == traits(original)
-        assert pickle.loads(pickled) == copy.deepcopy(guard) == original
+        wrapper = eval(path)
+        pickled = pickle.dumps(wrapper)
+        assert wrapper is not original
+        assert traits(wrapper) == traits(original)
+        assert pickle.loads(pickled) == copy.deepcopy(wrapper) == original
     assert pickle.loads(pickled) is original
 
 
 @pytest.mark.once
 def test_signatures_and_bound_methods():
-    expected = inspect.signature(threading.Condition().notify)
+    expected = inspect.signature(torch.ones(2).__dlpack__)
     with block():
-        assert inspect.signature(threading.Condition().notify) == expected
+        assert inspect.signature(torch.ones(2).__dlpack__) == expected
         assert pickle.loads(pickle.dumps(torch.ones(2).tolist))() == [1, 1]
 
 
@@ -155,19 +154,3 @@ class Handled(torch.Tensor):
 def test_subclass_with_a_table_of_methods():
     x = pending().as_subclass(Handled)
     return x.tolist(), float(x), x.numpy(), x.data_ptr()
-
-
-def test_module_imported_inside_the_block_gets_its_guards(tmp_path, monkeypatch):
-    (tmp_path / "late_reader.py").write_text("import torch\nread = lambda x: torch._C.TensorBase.tolist(x)\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    with block():
-        pass
-    monkeypatch.setattr(sys.modules["npufuse.guards.installation"], "TABLE", [(rules.reads, "late_reader:", "read")])
-    monkeypatch.setattr(installation, "awaited", {"late_reader"})
-    x = sample()
-    with mock.patch.object(installation, "patches", copy.copy(installation.patches)), block():
-        result = x * 2 + 1
-        module = importlib.import_module("late_reader")
-        values = module.read(result)
-    assert values == (x * 2 + 1).tolist()
-    assert type(module.read) is types.FunctionType

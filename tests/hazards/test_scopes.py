@@ -14,8 +14,8 @@ import torch
 from hazards.harness import SIZE, block, pending, sample
 
 import npufuse
+from npufuse.frontend.mode.patches import _Patch
 from npufuse.frontend.mode.queue import queue
-from npufuse.guards.patches import Patches
 from npufuse.runtime.plan import Plan
 from npufuse.torch_private import mode_count
 
@@ -114,7 +114,7 @@ def test_signal_at_any_point_loses_no_finished_call(number):
             done.append(x.add_(1))
             npufuse.flush()
         assert [tensor.tolist() for tensor in done] == [[3] * (SIZE + 5), [2] * SIZE, [2] * SIZE][: len(done)]
-        assert (queue.buffers, queue.calls) == ({}, {})
+        assert (queue.buffers, queue.graph.calls) == ({}, {})
         return remaining
 
     previous = {each: signal.signal(each, signal.default_int_handler) for each in {number, signal.SIGINT}}
@@ -132,9 +132,9 @@ def test_ctrl_c_while_the_guards_go_in_or_come_out(monkeypatch, request):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     for step in ("apply", "revert"):
-        original = getattr(Patches, step)
+        original = getattr(_Patch, step)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Patches, step, lambda found, go=original: (signal.raise_signal(signal.SIGINT), go(found)))
+            patch.setattr(_Patch, step, lambda found, go=original: (signal.raise_signal(signal.SIGINT), go(found)))
             with block():
                 pass
         assert (mode_count(), "tolist" in vars(torch.Tensor)) == (0, False)

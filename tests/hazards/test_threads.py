@@ -17,15 +17,15 @@ from hazards.harness import SIZE, as_eager, block, pending, sample
 from torch.utils.data import DataLoader
 
 from npufuse.frontend.mode.queue import queue as pending_calls
-from npufuse.runtime import builds, flush
+from npufuse.runtime import flush
 from npufuse.torch_private import mode_count
 
 PATIENCE = 120
 
 
 def work(x):
-    """It reads a result and overwrites an input, through nothing that is guarded."""
-    return x[0] - 1, x[1].zero_()
+    """It reads a result and overwrites an input."""
+    return torch.ones(SIZE).add_(x[0]), x[1].zero_()
 
 
 def job():
@@ -34,8 +34,6 @@ def job():
 
 
 class Waiting(threading.Thread):
-    """It is running before any op is, so that starting it flushes nothing."""
-
     def __init__(self, action):
         super().__init__(daemon=True)
         self.action = action
@@ -156,23 +154,6 @@ def test_thread_with_no_calls_never_waits_for_a_flush():
         with pending_calls.lock:
             assert Waiting(lambda: queue.Queue().put(1) or True).result()
     assert not result.isnan().any()
-
-
-def test_build_worker_never_waits_for_a_flush():
-    inbox = queue.SimpleQueue()
-
-    def build():
-        x = inbox.get()
-        x.data_ptr(), x.tolist(), repr(x), torch.set_flush_denormal(False), threading.Event().set()
-        return builds.on_worker()
-
-    future = builds._workers().submit(build)
-    with block() as report:
-        inbox_item = pending()
-        with pending_calls.lock:
-            inbox.put(inbox_item)
-            assert future.result(PATIENCE)
-    assert report.launches == 1
 
 
 @pytest.mark.once

@@ -101,9 +101,10 @@ def test_warm_block_runs_while_another_thread_waits_for_a_compiler(compiler):
     def run(formula):
         with block() as report:
             result = formula(x)
-        outcomes.append(report.launches == 1 and torch.equal(result, formula(x)))
+        outcomes.append(report.launches == 1 and torch.equal(result, formula(twin)))
 
     x, outcomes, compiler.is_slow = sample(), [], False
+    twin = x.clone()
     run(lambda x: x * 2 + 1)
     compiler.is_slow = True
     cold = started(lambda: run(lambda x: x * x * 2))

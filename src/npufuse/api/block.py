@@ -4,17 +4,19 @@ import inspect
 import sys
 import textwrap
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import torch
 
-from npufuse import guards
-from npufuse.api import recomputation, scope
+from npufuse.api import checkpoints, scope  # noqa: F401  # The first adds its wrappers.
 from npufuse.api.boundaries import call_site
 from npufuse.api.decorator import decorate
 from npufuse.api.module import fuse_module
 from npufuse.choices import environment_switch
 from npufuse.frontend.mode.block import Block, open_blocks
+from npufuse.frontend.mode.guard import guard
+from npufuse.frontend.mode.mode import this_thread
 from npufuse.frontend.mode.parts import Part
 from npufuse.frontend.mode.queue import queue
 from npufuse.lowering.options import Options, parse
@@ -36,6 +38,15 @@ class Fused(Protocol[Parameters, Result]):
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result: ...
 
 
+class _Exit:
+    """`Fusion.__exit__`. As a plain method, Ctrl-C could end it before its first line and leave the mode on."""
+
+    def __get__(self, fusion: "Fusion | None", _owner: object = None) -> Callable[..., None]:
+        if fusion is None:  # As `ExitStack` asks for it.
+            return lambda fusion, *error: self.__get__(fusion)(*error)
+        return partial(guard.retrying, fusion.close, [])
+
+
 class Fusion:
     """A context manager and a decorator. One object may be entered again, also from several threads."""
 
@@ -44,24 +55,32 @@ class Fusion:
         self._blocks: list[Block] = []
 
     def __enter__(self) -> Report:
-        block = self.open(scope.with_statements, (self._options, call_site(sys._getframe(1))))
+        block = self.new_block(scope.with_statements, (self._options, call_site(sys._getframe(1))))
         if block is None:
             return Report()
-        self._blocks.append(block)
+        try:
+            self._blocks.append(block)
+            scope.enter(block)
+        except BaseException:
+            guard.retrying(self.close, [block])
+            raise
         return block.report
 
-    def open(self, home: Part, key: Hashable) -> Block | None:
+    __exit__ = _Exit()
+
+    def new_block(self, home: Part, key: Hashable) -> Block | None:
         """None if it is switched off. Whether fusing pays in it is remembered in `home`, under `key`."""
         if environment_switch("NPUFUSE_DISABLE") or not self._options.enabled:
             return None
-        return scope.enter(self._options, home, key)
+        return scope.new_block(self._options, home, key)
 
-    def __exit__(self, *_: object) -> None:
-        if self._blocks:
-            # This thread has none if a generator that another thread started ends here.
-            own = [block for block in open_blocks.stack if block in self._blocks]
-            block = (own or self._blocks)[-1]
-            self._blocks.remove(block)
+    def close(self, chosen: list[Block], *_: object) -> None:
+        """Leaves the innermost block. It may be repeated with the same list, in which it notes that block."""
+        if not chosen:  # This thread has none if a generator that another thread started ends here.
+            chosen += ([block for block in open_blocks.stack if block in self._blocks] or self._blocks)[-1:]
+        for block in chosen:
+            if block in self._blocks:
+                self._blocks.remove(block)
             scope.leave(block)
 
     @overload
@@ -79,8 +98,8 @@ class Fusion:
 
 
 class _Eager(Fusion):
-    def open(self, home: Part, key: Hashable) -> Block | None:
-        return scope.enter_eager(open_blocks.stack[-1].options) if open_blocks.stack else None
+    def new_block(self, home: Part, key: Hashable) -> Block | None:
+        return Block(open_blocks.stack[-1].options, this_thread.mode, None, False) if open_blocks.stack else None
 
 
 @overload
@@ -132,10 +151,9 @@ def eager(function: Any = None, /) -> Any:
 
 
 def flush() -> None:
-    """Computes every pending result, for native code that reads tensors unseen. Outside a block it does nothing."""
+    """Runs every pending call, as before a clock is read."""
     queue.flush_all(Flush.REQUESTED)
 
 
-guards.add(recomputation.GUARDS)
 _document(fusion)
-hide_from_dynamo(fusion, eager, flush, Fusion.__enter__, Fusion.open, _Eager.open, Fusion.__exit__)
+hide_from_dynamo(fusion, eager, flush, Fusion.__enter__, Fusion.new_block, _Eager.new_block, Fusion.close)

@@ -5,7 +5,6 @@ with scopes such as `inference_mode`, which put back the dispatcher's state as t
 """
 
 import sys
-import threading
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial, wraps
 from time import perf_counter
@@ -16,12 +15,12 @@ from weakref import ref
 import torch
 from torch.autograd.profiler import record_function
 
-from npufuse import forks
 from npufuse import torch_private as private
 from npufuse.backends.devices import is_capturing_graph
 from npufuse.frontend.mode.block import Block
 from npufuse.frontend.mode.mode import this_thread
 from npufuse.frontend.mode.parts import CUT, Part
+from npufuse.frontend.mode.patches import Patches
 from npufuse.frontend.mode.queue import queue
 from npufuse.lowering.key import PLAIN
 from npufuse.refusal import Aside, Flush
@@ -69,7 +68,7 @@ class Visit:
 
     def __init__(self, block: Block, part: Part | None, is_on: bool) -> None:
         if block.is_on and not is_on:
-            queue.flush_all(Flush.ASIDE)  # First, so that an error leaves the block as it was.
+            queue.flush_contexts(block.contexts.values(), Flush.ASIDE)  # First, as it may raise.
         self.block, self.part, self.outer, self.was_on = block, part, block.part, block.is_on
         self._switch(None if part is None or (part.is_idle and not part.hides_sizes) else part, is_on)
         self.start, self.inner_seconds = perf_counter(), block.inner_seconds
@@ -84,7 +83,7 @@ class Visit:
                 block.report_aside(part.name, Aside.SMALL_OPS, perf_counter() - self.start, inner_seconds)
         try:
             if block.is_on and not self.was_on:
-                queue.flush_all(Flush.ASIDE)
+                queue.flush_contexts(block.contexts.values(), Flush.ASIDE)
         finally:
             self._switch(self.outer, self.was_on)
 
@@ -114,18 +113,18 @@ def _find(block: Block, key: Hashable, name: str, owner: object = None) -> Part:
     if part is None or (owner is not None and part.owner() is not owner):
         part = outer.child(key, name)
         part.owner = None if owner is None else ref(owner)
-        if not block.has_guards:  # Nothing can fuse in this call of an idle block, so its next one is a trial.
+        if not block.may_fuse:  # Nothing can fuse in this call of an idle block, so its next one is a trial.
             outer.wait = 0
     return part
 
 
 def _visit(block: Block, part: Part) -> Visit | None:
     """None if the part's ops are to count as those of the part around it."""
-    if not block.has_guards:
+    if not block.may_fuse:
         return Visit(block, None, False)
     if is_capturing_graph():
         return Visit(block, None, True)
-    if part.wait and queue.calls and block.is_on and part.advantage > -CUT:
+    if part.wait and queue.graph.calls and block.is_on and part.advantage > -CUT:
         return None
     part.visits += block.is_on
     return Visit(block, part, part.begin())
@@ -241,65 +240,21 @@ def _hook_exit(original: Callable[..., Any]) -> Callable[..., Any]:
     return leave
 
 
-class _Hook:
-    """Unlike a guard, a hook is a plain function: Dynamo traces through some, and must not see a stand-in."""
-
-    def __init__(self, owner: Any, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
-        self.owner, self.name, self.make = owner, name, make
-        self._adopt()
-
-    def _adopt(self) -> None:
-        self.original = vars(self.owner)[self.name]
-        self.function = self.make(self.original)
-        private.skip_frames(self.function, with_callees=False)
-
-    def apply(self) -> None:
-        found = vars(self.owner)[self.name]
-        if found is not self.original and found is not self.function:  # Someone else has replaced it for good.
-            self._adopt()
-        setattr(self.owner, self.name, self.function)
-
-    def revert(self) -> None:
-        if vars(self.owner)[self.name] is self.function:
-            setattr(self.owner, self.name, self.original)
+def _hook(make: Callable[[Any], Callable[..., Any]], original: Any) -> Callable[..., Any]:
+    """A hook is a plain function and no `Wrapper`, since Dynamo traces through some."""
+    function = make(original)
+    private.skip_frames(function, with_callees=False)
+    return function
 
 
-class _Hooks:
-    """They are in place while any thread has a block that needs them."""
-
-    def __init__(self) -> None:
-        self._lock, self._users = forks.unlocked_in_child(threading.RLock()), 0
-        self._hooks = [
-            _Hook(*private.MODULE_CALL_OVERRIDE, _hook_module_call),
-            _Hook(*private.BACKWARD_ENTRY, _hook_backward),
-        ]
-        for context, find in _CONTEXTS.items():
-            self._hooks += (
-                _Hook(context, "__enter__", partial(_hook_entry, find)),
-                _Hook(context, "__exit__", _hook_exit),
-            )
-
-    def install(self) -> None:
-        with self._lock:
-            if not self._users:
-                for hook in self._hooks:
-                    hook.apply()
-            self._users += 1
-
-    def uninstall(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                for hook in self._hooks:
-                    hook.revert()
-
-    def reset(self) -> None:
-        self._users = 1
-        self.uninstall()
-
-
-hooks = _Hooks()
-forks.reset_in_child(hooks.reset)
+hooks = Patches(
+    [
+        (*private.MODULE_CALL_OVERRIDE, partial(_hook, _hook_module_call)),
+        (*private.BACKWARD_ENTRY, partial(_hook, _hook_backward)),
+        *[(context, "__enter__", partial(_hook, partial(_hook_entry, find))) for context, find in _CONTEXTS.items()],
+        *[(context, "__exit__", partial(_hook, _hook_exit)) for context in _CONTEXTS],
+    ]
+)
 private.hide_from_dynamo(
     _visit_module, _visit_backward, _visit_range, _visit_inference, Visit.end, size_class, call_site
 )

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from npufuse.api import scope
 from npufuse.api.boundaries import size_class
 from npufuse.frontend.mode.block import Block, open_blocks
+from npufuse.frontend.mode.guard import guard
 from npufuse.frontend.mode.parts import Part
 from npufuse.refusal import Aside
 from npufuse.report import Report
@@ -19,7 +20,7 @@ from npufuse.torch_private import hide_from_dynamo
 
 
 class Reentrant(Protocol):
-    def open(self, home: Part, key: Hashable) -> Block | None: ...
+    def new_block(self, home: Part, key: Hashable) -> Block | None: ...
 
 
 class Runner:
@@ -42,15 +43,16 @@ class Runner:
 
         thread = threading.get_ident()
         is_outermost = thread not in self._threads  # An outer call's report includes those of the inner ones.
-        block = self.block.open(self._home, key)
+        block = self.block.new_block(self._home, key)
         if block is None:
             return function(*args, **kwargs)
         try:
             self._threads.add(thread)
+            scope.enter(block)
             return function(*args, **kwargs)
         finally:
             try:
-                scope.leave(block)
+                guard.retrying(scope.leave, block)
             finally:
                 if is_outermost:
                     self._threads.discard(thread)

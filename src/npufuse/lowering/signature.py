@@ -109,7 +109,7 @@ class Signature:
         self.absent = [position for position, result in enumerate(results) if result is None]
         self._find_memory([] if form.target else [result.view for result in results if result is not None], options)
         self.index_checks = [self._locate(check) for check in trace.index_checks]
-        self.rivals = self._find_rivals(members)
+        self.overlap_checks = self._find_overlap_checks(members)
 
         self.traffic_seconds = self.traffic * backend.costs.byte
         self.node_count = len(trace.nodes)
@@ -135,9 +135,9 @@ class Signature:
         buffers = [array.view.buffer if isinstance(array, Array) else None for array in self.tensors]
         return Bounds(buffers.index(check.view.buffer), check.low, check.high, check.ignored)
 
-    def check_overlap(self, offsets: dict[int, int], *rivals: int) -> None:
-        """Two rivals on one buffer may share elements only if an elementwise call sees both in the same way."""
-        written, other = (self.uses[at].view._replace(buffer=0, offset=offsets.get(at, 0)) for at in rivals)
+    def check_overlap(self, offsets: dict[int, int], *pair: int) -> None:
+        """Two uses on one buffer may share elements only if an elementwise call sees both in the same way."""
+        written, other = (self.uses[at].view._replace(buffer=0, offset=offsets.get(at, 0)) for at in pair)
         require((self.is_pointwise and written == other) or not may_overlap(written, other), Refusal.OVERLAP)
 
     def _argument(self, entry: Any, numbers: Iterator[Scalar]) -> Any:
@@ -200,7 +200,7 @@ class Signature:
         self.stores = [view for view in self.views if view.buffer in written]
         self.traffic = sum(min(v.traffic, read[v.buffer]) + v.traffic * (v.buffer in written) for v in self.views)
 
-    def _find_rivals(self, members: list[tuple[tuple, dict[str, Any]]]) -> list[tuple[int, int]]:
+    def _find_overlap_checks(self, members: list[tuple[tuple, dict[str, Any]]]) -> list[tuple[int, int]]:
         """The pairs of uses, a written one first, whose overlap eager would reject or leave undefined.
 
         Members of a foreach call run one after the other, so two of them may share memory in any way.

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from time import perf_counter
 from typing import Any
 
+from npufuse.graph.calls import Buffer, Call
 from npufuse.ir.stage import Graph
-from npufuse.runtime.calls import Buffer, Call
 from npufuse.runtime.memory import Memory
 from npufuse.runtime.plan import Plan
 from npufuse.runtime.planning import build_graph

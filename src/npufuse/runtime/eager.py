@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 import torch
 
 from npufuse.backends.interpreter import TORCH_DTYPES, evaluate, store
+from npufuse.graph.calls import Call
 from npufuse.ir.axes import reduced_axes
 from npufuse.ir.expr import Array
 from npufuse.ir.stage import Stage
 from npufuse.runtime.batch import Batch
-from npufuse.runtime.calls import Call
 from npufuse.runtime.failures import Failures
 from npufuse.runtime.gemm import multiply
 from npufuse.runtime.memory import Memory

@@ -6,12 +6,12 @@ from time import perf_counter
 from typing import Any
 
 from npufuse.backends.base import Launch
+from npufuse.graph.calls import Context
 from npufuse.ir.kernel import Kernel
 from npufuse.ir.view import IOTA
 from npufuse.refusal import Refusal
 from npufuse.report import Report
 from npufuse.runtime import builds, gemm
-from npufuse.runtime.calls import Context
 from npufuse.runtime.failures import Failures
 from npufuse.runtime.memory import window_of
 from npufuse.schedule.steps import Schedule, Step, stores_of

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 
 from npufuse.closeness import describe, is_close, largest, tolerance
+from npufuse.graph.calls import Call, Context
 from npufuse.ir.view import View
 from npufuse.report import Report
 from npufuse.runtime import builds
 from npufuse.runtime.batch import Batch
-from npufuse.runtime.calls import Call, Context
 from npufuse.runtime.eager import call_op, run_each, run_eagerly
 from npufuse.runtime.failures import Failures
 from npufuse.runtime.memory import Memory

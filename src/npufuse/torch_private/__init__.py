@@ -3,16 +3,12 @@
 tests/test_torch_private.py pins what each is relied on to do.
 """
 
-import ctypes
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from enum import Enum, auto
 from functools import cache, partial, reduce
 from types import FrameType
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 from torch.utils import _python_dispatch, _pytree
 
@@ -35,9 +31,10 @@ map_tensors: Callable[[Callable[[torch.Tensor], Any], Any], Any] = partial(_pytr
 # It skips the dispatcher, and so also the fill that deterministic mode gives to new memory.
 empty_strided_cpu: Callable[..., torch.Tensor] = _C._dynamo.guards._empty_strided_cpu
 
-# The guards wrap the subclasses' methods, so these stay unguarded.
+# A block wraps the subclasses' methods, and not these.
 storage_of: Callable[[torch.Tensor], torch.UntypedStorage] = _C.TensorBase.untyped_storage
 address_of: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr
+item_of: Callable[[torch.Tensor], Any] = _C.TensorBase.item
 pointer_of: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
 
 # A tensor on the same storage, from a shape, strides and an offset past the first element. It skips the dispatcher, so
@@ -118,18 +115,6 @@ def method_for(op: OpOverload) -> Callable[..., Any] | None:
     return getattr(_C.TensorBase, name_of(op)) if op.name().removeprefix("aten::") in _VIEWS.split() else None
 
 
-def has_native_kernel_above_modes(op: OpOverload) -> bool:
-    """Whether code that was not registered from Python runs for this op before a mode is asked."""
-    kernels = _C._dispatch_dump(op.name()).splitlines()
-    above = [line for line in kernels if re.match(r"CompositeImplicit|Autograd|Autocast|catchall", line)]
-    return any(not re.search(r"registered at (.*\.py|/dev/null):", line) for line in above)
-
-
-def is_extension_node(node: Any) -> bool:
-    """Whether it is the backward pass of a C++ `torch::autograd::Function`."""
-    return type(node).__name__ == "CppFunction"
-
-
 def has_kernel(op: OpOverload, key: str) -> bool:
     return _C._dispatch_has_kernel(op.name()) and _C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
@@ -158,6 +143,11 @@ def with_numbers_as_tensors(op: Any, args: tuple) -> tuple | None:
     return tuple(rewrapped) if any(dtypes) else None
 
 
+def is_mode_on() -> bool:
+    """Whether an op that this thread called now would go to a dispatch mode."""
+    return bool(mode_count()) and not _C._dispatch_tls_is_dispatch_key_excluded(_KEY.Python)
+
+
 def in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
@@ -174,46 +164,13 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
-def is_used_by_tensors(storage: torch.UntypedStorage) -> bool:
-    return tensors_using(storage) > 0
-
-
 def tensors_using(storage: torch.UntypedStorage) -> int:
     return _C._storage_Use_Count(storage._cdata) - 1
 
 
-class Origin(Enum):
-    ALLOCATED = auto()  # By PyTorch's allocator.
-    LOADED = auto()  # Read or mapped from a checkpoint.
-    BORROWED = auto()  # From NumPy, a buffer, DLPack or native code.
-
-
-# Torch has no call that tells these apart, so the first words of the `StorageImpl` are read.
-_Words = ctypes.c_uint64 * 10
-_DATA, _DELETER, _CONTEXT, _AFTER_FLAGS = 2, 3, 4, 8
-
-
-def origin_of(storage: torch.UntypedStorage) -> Origin:
-    words, (allocator, slice_deleter) = _Words.from_address(storage._cdata), _landmarks()
-    owns_data = words[_DATA] == words[_CONTEXT]
-    if words[allocator]:
-        return Origin.ALLOCATED if owns_data else Origin.BORROWED
-    return Origin.LOADED if owns_data or words[_DELETER] == slice_deleter else Origin.BORROWED
-
-
-@cache
-def _landmarks() -> tuple[int, int]:
-    """Which word holds the allocator, since that differs between releases, and the deleter of a storage's slice."""
-    with plain_kernels():
-        allocated, borrowed = torch.UntypedStorage(2), storage_of(torch.from_numpy(numpy.empty(1)))
-    part = _C.StorageBase.__getitem__(allocated, slice(1))
-    own, lent, sliced = (_Words.from_address(each._cdata) for each in (allocated, borrowed, part))
-    return next(at for at in range(_AFTER_FLAGS, len(own)) if own[at] and not lent[at]), sliced[_DELETER]
-
-
 def owner_of(storage: torch.UntypedStorage) -> int:
     """The address of three words: the storage's data, the function that frees it, and that function's argument."""
-    return storage._cdata + 8 * _DATA
+    return storage._cdata + 16
 
 
 def resolve_lazy_signs() -> None:
@@ -271,7 +228,8 @@ def insert_mode(mode: LightMode, depth: int) -> None:
 @contextmanager
 def lifted_modes() -> Iterator[None]:
     """A context in which no `LightMode` sees an op. Other modes still do."""
-    modes = drop_light_modes()
+    modes = _take_modes()
+    _put_back([each for each in modes if not isinstance(each, LightMode)])
     try:
         yield
     finally:
@@ -289,13 +247,6 @@ def call_past_light_mode(function: Callable[[Any], Any], argument: Any) -> Any:
     finally:
         if not mode_count():  # Ctrl-C may have come before it was popped.
             push_mode(mode)
-
-
-def drop_light_modes() -> list[Any]:
-    """Returns all the modes that there were."""
-    modes = _take_modes()
-    _put_back([each for each in modes if not isinstance(each, LightMode)])
-    return modes
 
 
 def active_modes() -> list[Any]:

@@ -75,9 +75,9 @@ def as_called(op: OpOverload) -> Callable[..., Any]:
     return _in_library(op, partial(_past_version_bump, op) if has_kernel(op, "ADInplaceOrView") else op._op)
 
 
-def with_layers(op: OpOverload, casts: bool, versions: bool) -> Callable[..., Any]:
+def with_layers(op: OpOverload, kernel: Callable[..., Any], casts: bool, versions: bool) -> Callable[..., Any]:
     """An aten op's kernel whose own ops are cast by autocast, or bump version counters."""
-    return _without(op._op, _spent_keys(op, casts, versions), _spent_keys(op, False, versions))
+    return _without(kernel, _spent_keys(op, casts, versions), _spent_keys(op, False, versions))
 
 
 def in_parts(op: OpOverload) -> Callable[[Any, tuple, dict[str, Any]], Any]:

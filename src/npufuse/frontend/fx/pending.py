@@ -7,9 +7,9 @@ from weakref import ref
 import torch
 
 from npufuse.frontend.fx.slots import Slots
+from npufuse.graph.calls import Buffer, Call, linked_calls
 from npufuse.lowering.infer import require
 from npufuse.refusal import Refusal
-from npufuse.runtime.calls import Buffer, Call, linked_calls
 from npufuse.torch_private import has_memory, storage_of
 
 
@@ -32,7 +32,7 @@ class Pending:
             require(has_memory(storage) and start + use.nbytes <= storage.nbytes(), Refusal.TENSOR_KIND)
             if offset := start - owner.offset * use.itemsize:
                 offsets[index] = offset
-        for written, other in signature.rivals:
+        for written, other in signature.overlap_checks:
             if used[written] == used[other]:
                 signature.check_overlap(offsets, written, other)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from npufuse.frontend.fx import source, workspace
 from npufuse.frontend.fx.steps import Layout, PlanRun, Step
+from npufuse.graph.calls import Context
 from npufuse.report import Report
-from npufuse.runtime.calls import Context
 from npufuse.torch_private import is_profiling
 
 

@@ -15,7 +15,9 @@ from npufuse.frontend.fx.program import Program
 from npufuse.frontend.fx.routes import Kind, Route, line_of, route_of
 from npufuse.frontend.fx.slots import Slots
 from npufuse.frontend.fx.steps import KERNELS, Operand, PlanRun, Result, Step, found, mapped
-from npufuse.frontend.mode.queue import MAX_NODES, Late, queue
+from npufuse.frontend.mode.queue import Unbuilt, queue
+from npufuse.graph.calls import Call, Context
+from npufuse.graph.pending import MAX_NODES
 from npufuse.ir.stage import Vendor
 from npufuse.ir.view import View
 from npufuse.lowering.infer import is_dense, require
@@ -26,7 +28,6 @@ from npufuse.refusal import Refusal, Refused
 from npufuse.report import Cost, Report
 from npufuse.runtime import flush
 from npufuse.runtime.batch import Batch
-from npufuse.runtime.calls import Call, Context
 from npufuse.torch_private import base_of, below_autograd, shares_storage, tracking_views_and_versions
 from npufuse.torch_private.tracing import typical
 
@@ -339,18 +340,18 @@ class Recording(Interpreter):
     def _run_batch(self, batch: Batch) -> None:
         context, live, ran = batch.context, set(batch.memory.storages), []
 
-        def run(may_wait: bool) -> Late:
+        def run() -> bool:
             batch.start = perf_counter()
-            if (late := flush.prepare(batch)) and may_wait:
-                return late, context.report
+            if late := flush.prepare(batch):
+                raise Unbuilt(late, context)
             outcome = flush.run(batch, None)
             if outcome.error:
                 raise outcome.error
             ran.append(outcome.plan)
-            return None
+            return True
 
-        with queue.lock:  # It also guards the cache of plans.
-            queue.attempt(run, run)
+        while not queue.exclusively(run):  # The queue's lock also covers the cache of plans.
+            pass
         if (plan := ran[-1]) is None:
             self._is_repeatable = False
             return

@@ -8,9 +8,9 @@ import torch
 
 from npufuse.backends.base import Device
 from npufuse.backends.interpreter import TORCH_DTYPES
+from npufuse.graph.calls import Context
 from npufuse.ir.view import IOTA, Shape, View
 from npufuse.runtime import gemm
-from npufuse.runtime.calls import Context
 from npufuse.runtime.plan import Plan
 from npufuse.schedule import KernelCall
 

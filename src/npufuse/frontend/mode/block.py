@@ -6,17 +6,17 @@ from typing import Protocol
 
 from npufuse.backends.base import Device
 from npufuse.frontend.mode.parts import Part
+from npufuse.frontend.mode.wrappers import wrap_accelerators
+from npufuse.graph.calls import Context
 from npufuse.lowering.options import Options
 from npufuse.refusal import Aside
 from npufuse.report import Cost, Report
-from npufuse.runtime.calls import Context
 
 
 class Mode(Protocol):
     """The dispatch mode of a block's thread."""
 
     blocks: list["Block"]
-    has_dispatched: bool
 
     def follow_blocks(self) -> None:
         """Turns the mode on or off, as the innermost block wants it."""
@@ -33,7 +33,8 @@ class Block:
         self.root = root  # The block as a part of the program. None if the options leave nothing to judge.
         self.part = root  # The innermost part that is running, or None where parts are not told apart.
         self.forward_parts: set[Part] = set()  # The module calls since the last backward pass.
-        self.has_guards = self.has_hooks = False
+        self.may_fuse = False  # It has the wrappers in place.
+        self.has_ended = False
         self.ops = self.captured = 0  # The ops that the mode has seen, and those of them that it has put off.
         self._ops_charged = 0
         self.inner_seconds = 0.0  # Of the blocks and compiled graphs within it, which report their own time.
@@ -42,6 +43,7 @@ class Block:
         stream = device.current_stream()
         key = (device, stream) if device.has_streams else device
         if key not in self.contexts:
+            wrap_accelerators()
             self.contexts[key] = Context(self.options, self.report, device, stream)
         return self.contexts[key]
 

@@ -1,16 +1,20 @@
 """The routes of the ops that PyTorch runs."""
 
 import re
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from time import perf_counter
 from typing import Any
 
 import torch
 
 from npufuse import torch_private as private
+from npufuse.backends.devices import ACCELERATORS
 from npufuse.frontend.mode import foreign
 from npufuse.frontend.mode.block import Block
+from npufuse.frontend.mode.guard import guard
 from npufuse.frontend.mode.queue import queue
+from npufuse.lowering import registry
 from npufuse.lowering.key import PLAIN
 from npufuse.refusal import Flush, Refusal
 from npufuse.runtime.source_line import user_line
@@ -42,37 +46,44 @@ class Eager:
         self.name = name = private.name_of(op)
         parameters = private.parameters_of(op)
         self.reads = not _SHAPED_LIKE.fullmatch(name) or any(each.is_written for each in parameters)
-        self.is_opaque = op.namespace != "aten"  # Its body may use tensors that it was not passed.
+        self.is_opaque = op.namespace not in ("aten", *ACCELERATORS)  # It may use an address that it took earlier.
         self.refusal = Refusal.FUSED_OPTIMIZER if _FUSED_OPTIMIZERS.fullmatch(name) else Refusal.UNSUPPORTED_OP
         self.flush_reason = Flush.HOST_READ if name in _HOST_READS else Flush.UNFUSED_OP
         self.is_counted = name not in ("_local_scalar_dense", "set_", "resize_")
-        writes_all = bool(_HIDDEN_WRITERS.fullmatch(name))
-        self.written = frozenset(at for at, each in enumerate(parameters) if each.is_written or writes_all)
+        is_trusted = _declares_its_writes(op)
+        self.written = frozenset(at for at, each in enumerate(parameters) if each.is_written or not is_trusted)
         # Such an op leaves it to the ops that it calls to bump the versions.
         self.bumps_inside = any(each.is_written for each in parameters) and not private.has_kernel(
             op, "ADInplaceOrView"
         )
-        self._call = self.kernel
-        if self.is_opaque:
-            self._call = layers.as_called(op)
-        elif self.bumps_inside or _CAST_INSIDE.fullmatch(name):
-            self._call = layers.with_layers(op, casts=bool(_CAST_INSIDE.fullmatch(name)), versions=self.bumps_inside)
+        # `call` is for when the op's writes have been settled, and lets it read what pending calls read too.
+        self.call = self._guarded_call = layers.as_called(op) if op.namespace != "aten" else self._layered(self.kernel)
+        if is_trusted and op.namespace == "aten":
+            self.call = self._layered(partial(guard.reading, self.kernel))
+        elif is_trusted:
+            self.call = partial(guard.reading, self.call)
+
+    def _layered(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        casts = bool(_CAST_INSIDE.fullmatch(self.name))
+        return layers.with_layers(self.op, kernel, casts, self.bumps_inside) if casts or self.bumps_inside else kernel
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
         return self.fall_back(block, args, kwargs, self.refusal)
 
     def fall_back(self, block: Block, args: tuple, kwargs: Kwargs, reason: Refusal, weight: int = 1) -> Any:
+        call = self.call
         if queue.buffers:
             if self.is_opaque:
                 queue.flush_all(Flush.OPAQUE, self.label)
             elif self.reads:
                 every, written = self.accesses(args, kwargs) if kwargs else (args, self.written)
-                queue.settle(every, written, self.flush_reason, self.label)
+                if not queue.settle(every, written, self.flush_reason, self.label):
+                    call = self._guarded_call
         resolve_lazy_signs()
         if not self.is_counted:
-            return self._call(*args, **kwargs)
+            return call(*args, **kwargs)
         start = perf_counter()
-        result = self._call(*args, **kwargs)
+        result = call(*args, **kwargs)
         report = block.report
         report.charge((self.label, reason, user_line() if block.tracks_lines else None), perf_counter() - start)
         report.ops_eager += weight
@@ -86,6 +97,15 @@ class Eager:
         return every, self.written and {*self.written, *range(len(args), len(every))}
 
 
+def _declares_its_writes(op: OpOverload) -> bool:
+    """An accelerator's op is trusted to if it has a formula or a derivative, which a hidden write would spoil."""
+    if _HIDDEN_WRITERS.fullmatch(private.name_of(op)):
+        return False
+    if op.namespace not in ACCELERATORS:
+        return op.namespace == "aten"
+    return bool(registry.find(op)) or any(private.has_kernel(op, key) for key in ("Autograd", "AutogradPrivateUse1"))
+
+
 class ViewRoute(Eager):
     """An op that only describes memory. Half of a model's ops are such."""
 
@@ -93,21 +113,28 @@ class ViewRoute(Eager):
         super().__init__(op)
         self.method = private.method_for(op) or self.kernel
         self.is_counted = False
-        # It takes sizes or offsets in a tensor, as a nested tensor's views do.
-        self.reads = private.name_of(op).startswith("_nested")
+        self._hides_base = self.name == "detach"
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         kind = type(first)
         if kind is _Parameter:
-            foreign.trust(first)  # type: ignore[arg-type]
+            if self._hides_base and (storage := foreign.storage_behind(first)) is not None and not storage.resizable():
+                foreign.has_no_array(first, storage)  # It could not tell from the alias.
         elif kind is not _Tensor:
-            if queue.buffers and isinstance(first, _Tensor):
-                queue.flush_all(Flush.OPAQUE, self.label)
             return self.kernel(*args, **kwargs)
-        if queue.buffers and (self.reads or first.layout is not _STRIDED):  # type: ignore[union-attr]
-            queue.flush_all(Flush.OPAQUE, self.label)
-        return self.method(*args, **kwargs) if kwargs else self.method(*args)
+        if first.layout is not _STRIDED or first.is_nested:  # Such a view may read indices or sizes.
+            return self.kernel(*args, **kwargs)
+        return guard.unguarded(self.method, *args, **kwargs)
+
+
+class Aliasing(Eager):
+    """An accelerator's op that points one argument's storage into the memory of another."""
+
+    def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
+        result = super().run(block, args, kwargs)
+        foreign.note_owners((*args, *kwargs.values()))
+        return result
 
 
 class Silent(Eager):
@@ -140,7 +167,7 @@ class Composite:
             elif isinstance(arg, _Tensor):
                 return self.whole.run(block, args, kwargs)
         if self._may_be_view and args[0].is_inference() and args[0].is_contiguous():  # Nothing tracks such a view.
-            return self.whole.kernel(*args, **kwargs)
+            return guard.unguarded(self.whole.kernel, *args, **kwargs)
         if self._stays_whole(device or torch.device("cpu")):
             return self.whole.run(block, args, kwargs)
         return self._in_parts(block.mode, args, kwargs)

@@ -11,13 +11,14 @@ from npufuse import torch_private as private
 from npufuse.backends.devices import ACCELERATORS
 from npufuse.frontend.mode.block import Block
 from npufuse.frontend.mode.eager import Eager, Kwargs
+from npufuse.frontend.mode.guard import guard
 from npufuse.frontend.mode.queue import queue
+from npufuse.graph.calls import Call
 from npufuse.ir.expr import broadcast
 from npufuse.lowering import foreach
 from npufuse.lowering.key import PLAIN, describe
 from npufuse.lowering.signature import Operator, Signature, signature_of
 from npufuse.refusal import Flush, Refusal, Refused
-from npufuse.runtime.calls import Call
 from npufuse.runtime.source_line import user_line
 
 MAX_SMALL_PIECES = 8  # Of a concatenation that is captured although they are small.
@@ -42,7 +43,7 @@ class Fusable(Eager):
             if cost is None:
                 return self._first_bypass(block, args, kwargs, weight)
             start = perf_counter()
-            result = self.kernel(*args, **kwargs)
+            result = self.call(*args, **kwargs)
             cost.seconds += perf_counter() - start
             cost.count += 1
             block.report.ops_eager += weight
@@ -55,7 +56,7 @@ class Fusable(Eager):
 
     def _first_bypass(self, block: Block, args: tuple, kwargs: Kwargs, weight: int) -> Any:
         result = self.fall_back(block, args, kwargs, _TOO_SMALL, weight)
-        if not (self.is_opaque or self.bumps_inside or block.tracks_lines):
+        if not (self.is_opaque or block.tracks_lines):
             block.bypassed[self] = block.report.costs[self.label, _TOO_SMALL, None]
         return result
 
@@ -91,14 +92,13 @@ class Fusable(Eager):
             raise Refused(Refusal.ALONE)
         if signature.index_checks:
             queue.settle([tensors[check.tensor] for check in signature.index_checks], (), Flush.INDEX_CHECK)
-            if not signature.indices_hold(tensors, numbers):
+            if not guard.reading(signature.indices_hold, tensors, numbers):
                 raise Refused(Refusal.ARGUMENTS)
         context = block.contexts.get(signature.device) or _context(block, signature, tensors, numbers)
         call = Call(signature, numbers, context, weight, user_line() if block.tracks_lines else None)
         call.part = block.part
         results: list[Any] = queue.record(call, tensors)
         block.captured += 1
-        block.mode.has_dispatched = True
         if signature.target is not None:
             return tensors[signature.target]
         if not signature.returns_tuple:
@@ -132,13 +132,13 @@ def _broadcast_numel(first: Any, second: torch.Tensor) -> int:
 
 def _context(block: Block, signature: Signature, tensors: list[torch.Tensor], numbers: list[float]) -> Any:
     """Makes the checks that only an accelerator needs, and reads the call's 0-dim host tensors into `numbers`."""
-    if reason := signature.device.refuse(tensors):
+    if reason := guard.unguarded(signature.device.refuse, tensors):
         raise Refused(reason)
     if (block.options.verify or block.options.synchronize) and signature.device.is_capturing():
         raise Refused(Refusal.GRAPH_CAPTURE)
     for position in signature.host_numbers:
         queue.settle((tensors[position],), (), Flush.HOST_READ)
-        numbers.append(tensors[position].item())
+        numbers.append(guard.reading(private.item_of, tensors[position]))
     return block.context(signature.device)
 
 

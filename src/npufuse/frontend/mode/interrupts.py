@@ -1,64 +1,44 @@
-"""Puts off Ctrl-C and its kin until a flush has filled every result."""
+"""Puts off the handlers of signals, which may raise or read tensors, while the queue or the mode is being changed."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps these in enum conversions that cost microseconds.
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+from itertools import compress
 from threading import get_ident, main_thread
-from typing import Any
+from types import FrameType
 
 from npufuse import forks
 
-# Programs handle these by raising, or by saving a checkpoint. Neither may happen between two kernels.
-_SIGNALS = [int(signal.Signals[f"SIG{name}"]) for name in ("INT", "TERM", "HUP", "ALRM", "USR1", "USR2")]
+_SIGNALS = sorted(map(int, signal.valid_signals()))
 
 
-class HeldInterrupt:
+class HeldSignals:
+    """A context whose signals are handled at its end."""
+
     __slots__ = ("_arrived", "_handlers")
 
     def __enter__(self) -> None:
-        # Only the main thread runs Python's signal handlers.
-        if not _holders and get_ident() == main_thread().ident:
-            self._arrived: dict[int, Any] = {}
-            self._handlers: dict[int, Any] = {}
-            for number in _SIGNALS:
-                if callable(handler := _signal.getsignal(number)):
-                    self._handlers[number] = handler
-                    _signal.signal(number, self._receive)
+        if not _holders and get_ident() == main_thread().ident:  # Only the main thread runs Python's signal handlers.
+            self._arrived: dict[int, FrameType | None] = {}
+            handlers = list(map(_signal.getsignal, _SIGNALS))
+            self._handlers = dict(compress(zip(_SIGNALS, handlers, strict=True), map(callable, handlers)))
+            for number in self._handlers:
+                _signal.signal(number, self._receive)
             _holders.append(self)
 
-    def _receive(self, number: int, frame: Any) -> None:
+    def _receive(self, number: int, frame: FrameType | None) -> None:
         if self in _holders:
             self._arrived[number] = frame
-        else:  # Signals are let through, the handlers are being swapped, or a signal has cut that short.
+        else:  # The handlers are being swapped, or a signal has cut that short.
             self._handlers[number](number, frame)
-
-    def _deliver(self) -> None:
-        while self._arrived:
-            number = next(iter(self._arrived))
-            self._handlers[number](number, self._arrived.pop(number))
 
     def __exit__(self, *_: object) -> None:
         if self in _holders:
             _holders.clear()
             for number, handler in self._handlers.items():
-                if _signal.getsignal(number) == self._receive:  # A handler that was let through may have set another.
-                    _signal.signal(number, handler)
-            self._deliver()
+                _signal.signal(number, handler)
+            for number, frame in self._arrived.items():
+                self._handlers[number](number, frame)
 
 
-@contextmanager
-def let_through() -> Iterator[None]:
-    """A context in which signals are handled at once, though a caller holds them. It is for a wait."""
-    holders = _holders.copy() if get_ident() == main_thread().ident else []
-    try:
-        for holder in holders:
-            _holders.clear()
-            holder._deliver()
-        yield
-    finally:
-        _holders.extend(holders)
-
-
-_holders: list[HeldInterrupt] = []  # The outermost one, if any.
+_holders: list[HeldSignals] = []  # The outermost one, if any.
 forks.reset_in_child(_holders.clear)

@@ -6,10 +6,10 @@ from typing import Any
 
 from npufuse import torch_private as private
 from npufuse.frontend.mode.block import Block, open_blocks
-from npufuse.frontend.mode.queue import queue
 from npufuse.frontend.mode.routes import route
 from npufuse.lowering import registry
-from npufuse.refusal import Flush, Refusal
+from npufuse.lowering.key import PLAIN
+from npufuse.refusal import Refusal
 from npufuse.torch_private import OpOverload, mode_count
 
 # By the op's `id`, since its hash is a Python call. A route keeps its op alive.
@@ -24,19 +24,18 @@ class FusionMode(private.LightMode):
         super().__init__()
         self.blocks = blocks
         self.block: Block | None = None  # The innermost open one, if that has the mode on.
-        self.has_dispatched = False  # Whether it has put off a call since its thread last handed work to another.
         self._is_off = True  # False also while torch has it off the stack, as it does within the handler.
         self._depth: int | None = None  # How many modes were entered before the outermost block.
 
     def follow_blocks(self) -> None:
-        """Turns the mode on or off, as the innermost block wants it. Nothing may be pending when it goes off."""
+        """Turns the mode on or off, as the innermost block wants it."""
         block = self.block = self.blocks[-1] if self.blocks and self.blocks[-1].is_on else None
         if self is not this_thread.mode:  # Its own thread's stack is out of reach, and catches up at the next change.
             return
         if block is None and not self._is_off:
             self._is_off = private.remove_mode(self) or not self.blocks
         if not self.blocks:
-            self.has_dispatched, self._depth = False, None
+            self._depth = None
         elif self._is_off:
             self._depth = mode_count() if self._depth is None else self._depth
             if block:
@@ -49,8 +48,8 @@ class FusionMode(private.LightMode):
             if block is None:
                 return func(*args, **(kwargs or {}))
             block.ops += 1
-            if run is None or mode_count():
-                return _dispatch_slowly(block, func, args, kwargs or {})
+            if run is None or (types and not PLAIN.issuperset(types)) or mode_count():
+                return _dispatch_slowly(block, func, types, args, kwargs or {})
             return run(block, args, kwargs or {})
         except RuntimeError:
             if not (rewrapped := private.with_numbers_as_tensors(func, args)):
@@ -58,13 +57,14 @@ class FusionMode(private.LightMode):
         return self.__torch_dispatch__(func, types, rewrapped, kwargs)
 
 
-def _dispatch_slowly(block: Block, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+def _dispatch_slowly(block: Block, func: Any, types: tuple, args: tuple, kwargs: dict[str, Any]) -> Any:
     is_op = isinstance(func, OpOverload)
     if is_op and not mode_count():
+        if not PLAIN.issuperset(types):  # A subclass such as DTensor then calls ops on plain tensors, which fuse.
+            return NotImplemented
         run = _routes[id(func)] = route(func)
         return run(block, args, kwargs)
-    # A higher-order op runs code unseen, and a mode underneath must see the op itself, not an allocation.
-    queue.flush_all(Flush.OPAQUE)
+    # A mode underneath must see the op itself, not an allocation. The guard serves it, and a higher-order op too.
     if not (is_op and func.is_view):
         block.report.ops_eager += 1
         block.report.charge((str(func), Refusal.OTHER_MODE if is_op else Refusal.UNSUPPORTED_OP, None), 0.0)

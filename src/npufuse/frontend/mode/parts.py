@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from math import ceil
 from typing import Any
 
-from npufuse.runtime.calls import Call
+from npufuse.graph.calls import Call
 
 # The host's seconds, on the machine of `CpuBackend.costs`. Only their ratios to those matter. They are those of whole
 # models, where the kernels between two ops evict the interpreter from the cache, and so about twice a tight loop's.

@@ -12,18 +12,17 @@ from npufuse import torch_private as private
 from npufuse.backends.devices import ACCELERATORS
 from npufuse.frontend.mode import dropout
 from npufuse.frontend.mode.block import Block
-from npufuse.frontend.mode.eager import Composite, Eager, Kwargs, Silent, ViewRoute
+from npufuse.frontend.mode.eager import Aliasing, Composite, Eager, Kwargs, Silent, ViewRoute
 from npufuse.frontend.mode.fusable import Foreach, Fusable
-from npufuse.frontend.mode.lending import Lending
 from npufuse.lowering.signature import find_operator
 from npufuse.torch_private import OpOverload
 
 # These touch no element, though their schemas do not say so.
 _METADATA = re.compile(
-    r"(new_)?empty(_like|_strided|_permuted)?|_unsafe_view|unsafe_split\w*|sym_\w+|is_(same_size|pinned|set_to)"
+    r"(new_)?empty(_like|_strided|_permuted)?|_unsafe_view|unsafe_split\w*|sym_\w+|is_(same_size|set_to)"
     r"|_has_same_storage_numel|size|stride|numel|dim|storage_offset"
 )
-_REALLOCATING = re.compile(r"resize\w*|set_")
+_NOT_ONLY_VIEWS = re.compile(r"resize\w*|set_|_nested\w*|_lazy_clone")  # They reallocate, or read sizes from a tensor.
 _SILENT_NAMESPACES = frozenset({"profiler", "prim"})
 
 
@@ -34,7 +33,7 @@ def route(op: OpOverload) -> Callable[[Block, tuple, Kwargs], Any]:
     if op.namespace in ACCELERATORS:
         import_module(ACCELERATORS[op.namespace].ops_module).declare()
         if name in ACCELERATORS[op.namespace].driver.LENDING_OPS:
-            return Lending(op).run
+            return Aliasing(op).run
     if op is dropout.OP:
         return dropout.Bernoulli().run
     operator = find_operator(op)
@@ -42,6 +41,6 @@ def route(op: OpOverload) -> Callable[[Block, tuple, Kwargs], Any]:
         return Composite(op, Fusable(operator) if operator else Eager(op)).run
     if operator:
         return (Foreach(operator, operator.members) if operator.members else Fusable(operator)).run
-    is_view = op.is_view or (torch.Tag.inplace_view in op.tags and not _REALLOCATING.fullmatch(name))
+    is_view = (op.is_view or torch.Tag.inplace_view in op.tags) and not _NOT_ONLY_VIEWS.fullmatch(name)
     is_metadata = _METADATA.fullmatch(name) and not any(each.is_out for each in private.parameters_of(op))
     return (ViewRoute if op.namespace == "aten" and (is_view or is_metadata) else Eager)(op).run

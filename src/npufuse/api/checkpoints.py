@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, cast
 
 from npufuse import torch_private as private
 from npufuse.api import scope
-from npufuse.frontend.mode.mode import FusionMode
-from npufuse.frontend.mode.queue import queue
-from npufuse.guards.patches import Function, Target
+from npufuse.frontend.mode.block import Block
+from npufuse.frontend.mode.guard import guard
+from npufuse.frontend.mode.mode import FusionMode, this_thread
+from npufuse.frontend.mode.patches import Function, wrapping
+from npufuse.frontend.mode.wrappers import wrappers
 from npufuse.lowering.options import Options
-from npufuse.refusal import Flush
 from npufuse.torch_private import checkpoints
 
 
@@ -32,34 +33,32 @@ class _Recomputation(NamedTuple):
         wanted, in_force = self.options, _options_in_force()
         if wanted is in_force:
             return self.function(*args)
-        queue.flush_all(Flush.BLOCK)
-        block = scope.enter_unjudged(wanted) if wanted else scope.enter_eager(cast(Options, in_force))
+        block = Block(wanted or cast(Options, in_force), this_thread.mode, None, wanted is not None)
         try:
+            scope.enter(block)
             with nullcontext() if wanted else private.lifted_modes():  # A block rules only its own thread's mode.
                 return self.function(*args)
         finally:
-            scope.leave(block)
+            guard.retrying(scope.leave, block)
 
 
 def _notes_forward(original: Function) -> Function:
-    def guarded(hooks: Any, frame: Any) -> None:
+    def wrapper(hooks: Any, frame: Any) -> None:
         frame.recompute_fn = _Recomputation(frame.recompute_fn, _options_in_force())
         original(hooks, frame)
 
-    return guarded
+    return wrapper
 
 
 def _notes_recomputation(original: Function) -> Function:
-    def guarded(hooks: Any, frame_ref: Any, *args: Any) -> None:
+    def wrapper(hooks: Any, frame_ref: Any, *args: Any) -> None:
         frame = frame_ref()
-        if type(frame.recompute_fn) is not _Recomputation:  # No guard saw the forward pass, so no mode did.
+        if type(frame.recompute_fn) is not _Recomputation:  # No wrapper saw the forward pass, so no mode did.
             frame.recompute_fn = _Recomputation(frame.recompute_fn, None)
         original(hooks, frame_ref, *args)
 
-    return guarded
+    return wrapper
 
 
-GUARDS: list[Target] = [
-    (checkpoints.ForwardHooks, "__init__", _notes_forward),
-    (checkpoints.RecomputationHooks, "__init__", _notes_recomputation),
-]
+wrappers.extend(wrapping(_notes_forward, checkpoints.ForwardHooks, "__init__"))
+wrappers.extend(wrapping(_notes_recomputation, checkpoints.RecomputationHooks, "__init__"))

@@ -1,4 +1,4 @@
-"""The records that the queue keeps. They hold storages and layouts, never tensors."""
+"""The records that the graph is made of. They hold storages and layouts, never tensors."""
 
 from collections.abc import Hashable, Iterable
 from operator import attrgetter
@@ -25,15 +25,22 @@ class Context:
 class Buffer:
     """A storage that pending calls read or write."""
 
-    __slots__ = ("base", "calls", "context", "held", "is_written", "nbytes", "storage")
+    __slots__ = ("address", "base", "calls", "context", "held", "is_written", "nbytes", "storage")
 
     def __init__(
-        self, storage: ref, held: torch.UntypedStorage | None, base: int, nbytes: int, context: Context
+        self,
+        storage: ref,
+        held: torch.UntypedStorage | None,
+        base: int,
+        nbytes: int,
+        context: Context,
+        address: int = 0,
     ) -> None:
         self.storage = storage
         self.held = held  # None for a pending call's result: once nobody else holds that, it need not be stored.
         self.base = base  # Calls count their offsets from this byte, so that a sliding window finds its plan again.
         self.nbytes = nbytes
+        self.address = address  # Of an input, where it is known.
         self.context: Context | None = context  # None if calls of several contexts read it.
         self.is_written = held is None
         self.calls: dict[Call, None] = {}
@@ -57,7 +64,7 @@ class Call:
         self.weight = weight  # The aten calls that it stands for: the members of a foreach call are one together.
         self.buffers: list[Buffer] = []  # One for each of the signature's views.
         self.offsets: tuple[tuple[int, int], ...] = ()  # Each view that is not at its buffer's base, and by how much.
-        self.order = 0
+        self.order = 0  # It counts from 1 once the call is pending.
         self.part: Account | None = None  # That of the part of the program that made the call, if parts are judged.
 
 

@@ -1,0 +1,1 @@
+"""The calls that have been recorded and not yet run, whichever entrance they came through."""

@@ -1,0 +1,228 @@
+// The storage guard: two functions that stand in `TensorImpl`'s virtual table for `has_storage` and `storage`.
+//
+// Every way to a tensor's memory passes through one of them. If the tensor's storage is marked, they first have Python
+// compute what is pending on it. torch_private/storages.py knows the same layout, and a self-test proves it.
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+// The parts of Python's stable ABI and of OpenMP that are used, declared here so that no headers are needed.
+typedef struct object object;
+typedef struct {
+    const char *name;
+    object *(*function)(object *, object *const *, intptr_t, object *);
+    int flags;
+    const char *doc;
+} method_t;
+#define FAST_CALL_WITH_KEYWORDS 0x82
+int Py_IsInitialized(void), PyGILState_Ensure(void), Py_AddPendingCall(int (*)(void *), void *);
+void *PyGILState_GetThisThreadState(void), PyGILState_Release(int), Py_IncRef(object *), Py_DecRef(object *);
+void PyErr_Fetch(object **, object **, object **), PyErr_Restore(object *, object *, object *), PyErr_Clear(void);
+void PyErr_NormalizeException(object **, object **, object **);
+object *PyObject_Vectorcall(object *, object *const *, size_t, object *), *PyObject_Repr(object *);
+object *PyObject_CallFunction(object *, const char *, ...), *PyCFunction_NewEx(method_t *, object *, object *);
+const char *PyUnicode_AsUTF8AndSize(object *, intptr_t *);
+int omp_get_default_device(void);
+void omp_set_default_device(int);
+
+// How a `StorageImpl` and a `TensorImpl` begin.
+typedef struct {
+    void *table, *counts, *data, *deleter, *context;
+    int8_t device_type, padding[7];
+    int64_t nbytes;
+    uint8_t is_symbolic, is_resizable;
+    volatile uint8_t mark;  // torch uses this byte only for CUDA's shared memory, and sets it to 1 there.
+} storage_t;
+typedef struct {
+    void *table, *counts;
+    storage_t *storage;
+} tensor_t;
+enum { READ = 2, WRITTEN = 4 };  // The marks: what pending work does with the storage.
+enum { CPU = 0 };
+
+// Python fills this in.
+struct {
+    _Bool (*has_storage)(tensor_t *);
+    void *(*storage)(tensor_t *);
+    _Bool (*is_mode_on)(void);
+    void (*throw_error)(const char *function, const char *file, uint32_t line, const char *message);
+    object *serve;  // Takes a storage's address. Returns "", or why access must fail.
+    volatile int64_t has_blocks, has_inputs;
+} npufuse_guard;
+#define guard npufuse_guard
+
+// npufuse's own calls into torch pass some marks. A thread's permit is kept in an OpenMP setting that nothing else on
+// a CPU uses, because the workers of a parallel region inherit that.
+enum { MAY_READ = 0x4e01, MAY_DO_ALL };
+#define permit omp_get_default_device
+#define set_permit omp_set_default_device
+
+#define MESSAGE_BYTES 1024
+#define ATTEMPTS 3
+#define POLL_MICROSECONDS 100
+#define GIL_PATIENCE_POLLS 30000
+
+typedef struct {
+    object *type, *value, *traceback;
+} exception_t;
+
+static void fetch(exception_t *error) { PyErr_Fetch(&error->type, &error->value, &error->traceback); }
+static void restore(exception_t *error) { PyErr_Restore(error->type, error->value, error->traceback); }
+static void discard(exception_t *error) { restore(error), PyErr_Clear(); }
+
+static int raise_later(void *error) {
+    restore(error);
+    free(error);
+    return -1;
+}
+
+static void copy_text(char *message, object *text) {
+    const char *const bytes = text ? PyUnicode_AsUTF8AndSize(text, 0) : 0;
+    strncat(message, bytes ? bytes : "npufuse could not compute this tensor.", MESSAGE_BYTES - 1);
+    Py_DecRef(text);
+    PyErr_Clear();
+}
+
+// Needs the GIL. A Python exception, such as Ctrl-C, cannot cross the native caller. So the storage is served all the
+// same, and the main thread gets the exception when it is back in Python. Other threads get a C++ one.
+static void call_python(storage_t *storage, char *message) {
+    exception_t outer, first = {0};
+    object *answer = 0;
+    fetch(&outer);
+    for (int attempt = 0; !answer && attempt < ATTEMPTS; attempt++) {
+        answer = PyObject_CallFunction(guard.serve, "K", (unsigned long long)(uintptr_t)storage);
+        if (!answer) first.type ? PyErr_Clear() : fetch(&first);
+    }
+    if (answer) copy_text(message, answer);
+    if (first.type) {
+        exception_t *const later = answer && !*message && getpid() == syscall(SYS_gettid) ? malloc(sizeof first) : 0;
+        if (!later || (*later = first, Py_AddPendingCall(raise_later, later))) {
+            PyErr_NormalizeException(&first.type, &first.value, &first.traceback);
+            if (!*message) copy_text(message, PyObject_Repr(first.value));
+            discard(&first), free(later);
+        }
+    }
+    restore(&outer);
+}
+
+// A native thread must not wait for the GIL itself, since the holder may be waiting for that thread. It asks a helper
+// thread, and withdraws the request if the storage gets served meanwhile or the GIL stays taken.
+enum { ASKED, ACCEPTED, ANSWERED, WITHDRAWN };
+typedef struct {
+    storage_t *storage;
+    int state;
+    char message[MESSAGE_BYTES];
+} request_t;
+
+static int advance(request_t *request, int from, int to) { return __sync_bool_compare_and_swap(&request->state, from, to); }
+
+static void *help(void *argument) {
+    request_t *const request = argument;
+    const int gil = PyGILState_Ensure(), is_wanted = advance(request, ASKED, ACCEPTED);
+    if (is_wanted) call_python(request->storage, request->message);
+    PyGILState_Release(gil);
+    is_wanted ? (void)advance(request, ACCEPTED, ANSWERED) : free(request);
+    return 0;
+}
+
+static void ask_helper(storage_t *storage, char *message) {
+    request_t *const request = calloc(1, sizeof *request);
+    pthread_t helper;
+    if (request) request->storage = storage;
+    if (request && !pthread_create(&helper, 0, help, request)) {
+        pthread_detach(helper);
+        for (int polls = 0; !advance(request, ANSWERED, ANSWERED); polls++, usleep(POLL_MICROSECONDS))
+            if ((storage->mark < READ || polls > GIL_PATIENCE_POLLS) && advance(request, ASKED, WITHDRAWN)) goto alone;
+        strcpy(message, request->message);
+        return free(request);
+    }
+    free(request);
+alone:
+    if (storage->mark >= READ)
+        strcpy(message, "A native thread used a tensor on which npufuse has ops pending, and they cannot run while the "
+                        "thread's caller holds the GIL. Take the tensor's data pointer before starting the thread.");
+}
+
+static __attribute__((noinline)) void serve(storage_t *storage, int is_marked) {
+    char message[MESSAGE_BYTES];
+    *message = 0;
+    if (!Py_IsInitialized()) return;
+    if (PyGILState_GetThisThreadState()) {
+        const int gil = PyGILState_Ensure();
+        call_python(storage, message);
+        PyGILState_Release(gil);
+    } else if (is_marked && storage->device_type == CPU) {  // A flush may wait for a device's own threads.
+        ask_helper(storage, message);
+    }
+    if (*message) guard.throw_error("npufuse", __FILE__, __LINE__, message);
+}
+
+static inline void check(storage_t *storage) {
+    if (!storage) return;
+    const int mark = storage->mark, may_be_alias = guard.has_inputs && storage->data != storage->context;
+    // Under the mode, ops do not get here. So this is someone who takes the address, and may use it later.
+    const int is_direct = guard.has_blocks && guard.is_mode_on();
+    if (mark < READ && !may_be_alias && !is_direct) return;
+    const int allowed = permit();
+    if (allowed == MAY_DO_ALL || (allowed == MAY_READ && mark != WRITTEN && !may_be_alias)) return;
+    serve(storage, mark >= READ);
+}
+
+_Bool npufuse_has_storage(tensor_t *tensor) { return check(tensor->storage), guard.has_storage(tensor); }
+void *npufuse_storage(tensor_t *tensor) { return check(tensor->storage), guard.storage(tensor); }
+
+// The rest are Python functions. The first three call their first argument with the others.
+static object *call_with(int allowed, object *const *args, intptr_t count, object *keywords) {
+    const int before = permit();
+    set_permit(allowed);
+    object *const result = PyObject_Vectorcall(args[0], args + 1, count - 1, keywords);
+    set_permit(before);
+    return result;
+}
+
+static object *reading(object *self, object *const *args, intptr_t count, object *keywords) {
+    return call_with(MAY_READ, args, count, keywords);
+}
+
+static object *unguarded(object *self, object *const *args, intptr_t count, object *keywords) {
+    return call_with(MAY_DO_ALL, args, count, keywords);
+}
+
+// Ctrl-C can end a Python function before its first line. This calls it once more, and raises the first exception.
+static object *retrying(object *self, object *const *args, intptr_t count, object *keywords) {
+    object *const result = PyObject_Vectorcall(args[0], args + 1, count - 1, keywords);
+    if (!result) {
+        exception_t error;
+        fetch(&error);
+        Py_DecRef(PyObject_Vectorcall(args[0], args + 1, count - 1, keywords));
+        restore(&error);
+    }
+    return result;
+}
+
+// For `gc.callbacks`. A collection can start inside a permitted call, and its finalizers are the program's code.
+static object *on_collection(object *self, object *const *args, intptr_t count, object *keywords) {
+    static int before;  // Collections do not overlap.
+    if (strcmp(PyUnicode_AsUTF8AndSize(args[0], 0), "start")) {
+        if (before) set_permit(before);
+        before = 0;
+    } else if (permit() >= MAY_READ) {
+        before = permit();
+        set_permit(0);
+    }
+    return Py_IncRef(args[0]), args[0];
+}
+
+object *npufuse_function(int index) {
+    static method_t methods[] = {
+        {"reading", reading, FAST_CALL_WITH_KEYWORDS},
+        {"unguarded", unguarded, FAST_CALL_WITH_KEYWORDS},
+        {"retrying", retrying, FAST_CALL_WITH_KEYWORDS},
+        {"on_collection", on_collection, FAST_CALL_WITH_KEYWORDS},
+    };
+    return PyCFunction_NewEx(methods + index, 0, 0);
+}

@@ -1,0 +1,162 @@
+"""The layout of torch's `StorageImpl` and `TensorImpl`, which include/guard.c knows too.
+
+tests/test_torch_private.py pins it, and the storage guard proves it before anything is deferred.
+"""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import cache
+from pathlib import Path
+from typing import Any
+from weakref import ref
+
+import numpy
+import torch
+
+from npufuse.torch_private import empty_strided_cpu, plain_kernels, storage_of
+
+Storage = torch.UntypedStorage
+
+INCLUDE = Path(__file__).with_name("include")
+
+# The process's memory as a sequence, since indexing that takes a tenth of the time of a call through ctypes.
+memory = memoryview((ctypes.c_ubyte * (1 << 57)).from_address(0)).cast("B")
+
+_Words = ctypes.c_uint64 * 10
+_DATA, _DELETER, _CONTEXT, _AFTER_FLAGS = 2, 3, 4, 8  # In words.
+_MARK, _END_OF_FLAGS = 58, 62  # In bytes.
+
+# The guard's mark, and torch's flags after it. With these, a writer who gets past the guard raises. The flag for
+# readers stays off, since the overlap check of every in-place op would trip it before the guard is asked.
+CLEAR, READ, WRITTEN, BEING_WRITTEN = b"\0\1\0\0", b"\2\1\0\0", b"\4\1\1\0", b"\4\1\0\0"
+
+
+def mark(storage: Storage, flags: bytes) -> None:
+    start = storage._cdata
+    memory[start + _MARK : start + _END_OF_FLAGS] = flags
+
+
+def is_marked(storage: Storage) -> bool:
+    return memory[storage._cdata + _MARK] >= READ[0]
+
+
+def is_held_in_python(storage: ref[Storage]) -> bool:
+    """Whether anyone holds the Python object of a storage that tensors use. The caller must not."""
+    return sys.getrefcount(storage()) > _references_when_unheld()
+
+
+@cache
+def _references_when_unheld() -> int:
+    tensor = empty_strided_cpu((1,), (1,), torch.uint8)
+    storage = ref(storage_of(tensor))
+    return sys.getrefcount(storage())
+
+
+storage_at: Callable[[int], Storage] = Storage._new_with_weak_ptr  # type: ignore[assignment]  # From a `StorageImpl*`.
+
+
+def extent_of(storage: Storage) -> range:
+    """The addresses of its bytes. Unlike `data_ptr`, it ignores any mark."""
+    start = _Words.from_address(storage._cdata)[_DATA]
+    return range(start, start + storage.nbytes()) if start else range(0)
+
+
+def swap_memory(one: Storage, other: Storage) -> None:
+    """Each keeps its size, also if it gets no memory."""
+    first, second = _Words.from_address(one._cdata), _Words.from_address(other._cdata)
+    place = slice(_DATA, _CONTEXT + 1)
+    first[place], second[place] = second[place], first[place]
+
+
+class Origin(Enum):
+    ALLOCATED = auto()  # By PyTorch's allocator.
+    LOADED = auto()  # Read from a checkpoint.
+    SLICE = auto()  # Of another storage, as weights are of a mapped checkpoint.
+    BORROWED = auto()  # From NumPy, a buffer, DLPack or native code.
+
+
+def origin_of(storage: Storage) -> Origin:
+    words, (allocator, slice_deleter) = _Words.from_address(storage._cdata), _landmarks()
+    if words[_DATA] == words[_CONTEXT]:
+        return Origin.ALLOCATED if words[allocator] else Origin.LOADED
+    return Origin.SLICE if words[_DELETER] == slice_deleter else Origin.BORROWED
+
+
+def whole_of(part: Storage) -> Storage:
+    """The storage of which this one is a slice."""
+    return storage_at(_Words.from_address(part._cdata)[_CONTEXT])
+
+
+@cache
+def _landmarks() -> tuple[int, int]:
+    """Which word holds the allocator, since that differs between releases, and the deleter of a storage's slice."""
+    with plain_kernels():
+        allocated, borrowed = Storage(2), storage_of(torch.from_numpy(numpy.empty(1)))
+    part = torch._C.StorageBase.__getitem__(allocated, slice(1))  # type: ignore[attr-defined]
+    own, lent, sliced = (_Words.from_address(each._cdata) for each in (allocated, borrowed, part))
+    return next(at for at in range(_AFTER_FLAGS, len(own)) if own[at] and not lent[at]), sliced[_DELETER]
+
+
+def has_known_layout() -> bool:
+    """A test that only reads, for use before anything is written by this layout."""
+    with plain_kernels():
+        tensor = torch.empty(24, dtype=torch.uint8, device="cpu")
+    storage = storage_of(tensor)
+    words, flags = _Words.from_address(storage._cdata), memory[storage._cdata + _MARK - 2 :][:6]
+    is_held = _Words.from_address(tensor._cdata)[2] == storage._cdata
+    return (
+        is_held
+        and origin_of(storage) is Origin.ALLOCATED
+        and words[_DATA] == tensor.data_ptr()
+        and words[6] == 24
+        and bytes(flags) == b"\0\1\0\0\0\0"
+    )
+
+
+class GuardState(ctypes.Structure):
+    """`npufuse_guard` in include/guard.c."""
+
+    _fields_ = (
+        *[(name, ctypes.c_void_p) for name in ("has_storage", "storage", "is_mode_on", "throw_error")],
+        *(("serve", ctypes.py_object), ("has_blocks", ctypes.c_int64), ("has_inputs", ctypes.c_int64)),
+    )
+
+
+_C10_FUNCTIONS = {
+    "has_storage": "_ZNK3c1010TensorImpl11has_storageEv",
+    "is_mode_on": "_ZN3c104impl21dispatch_mode_enabledEv",
+    "throw_error": "_ZN3c106detail14torchCheckFailEPKcS2_jS2_",
+}
+_TABLE_SLOTS = 24  # `TensorImpl` has more virtual functions than this, and the two are among these.
+
+
+def connect(state: GuardState) -> bool:
+    """Gives the guard torch's functions. False if one is missing."""
+    c10 = ctypes.CDLL("libc10.so")
+    for field, symbol in _C10_FUNCTIONS.items():
+        setattr(state, field, _address_of_function(getattr(c10, symbol, None)))
+    return all(getattr(state, field) for field in _C10_FUNCTIONS)
+
+
+def guard_class_of(tensor: torch.Tensor, state: GuardState, library: ctypes.CDLL) -> bool:
+    """Puts the guard, for good, in the virtual table of the tensor's C++ class. False if that is not as expected."""
+    table = (ctypes.c_uint64 * _TABLE_SLOTS).from_address(_Words.from_address(tensor._cdata)[0])
+    ours = [_address_of_function(library.npufuse_has_storage), _address_of_function(library.npufuse_storage)]
+    if state.has_storage not in table[:-1]:
+        return ours[0] in table[:]
+    slot = table[:].index(state.has_storage)
+    state.storage = state.storage or table[slot + 1]  # Every class has a copy of the same function.
+    start = ctypes.addressof(table) + 8 * slot
+    page = start - start % mmap.PAGESIZE
+    protect = ctypes.CDLL(None).mprotect
+    if protect(ctypes.c_void_p(page), ctypes.c_size_t(start + 16 - page), mmap.PROT_READ | mmap.PROT_WRITE):
+        return False
+    table[slot : slot + 2] = ours
+    return True
+
+
+def _address_of_function(function: Any) -> int | None:
+    return ctypes.cast(function, ctypes.c_void_p).value
