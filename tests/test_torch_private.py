@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 
 from npufuse import torch_private as private
 from npufuse.torch_private import generators, storages, tracing, wrapped
+from npufuse.torch_private.movable import movable_tensor
 from npufuse.torch_private.storages import Origin
 
 aten = torch.ops.aten
@@ -176,6 +177,16 @@ def test_a_draw_waits_for_the_generators_mutex():
     libc.pthread_mutex_unlock(ctypes.c_void_p(mutex))
     thread.join()
     assert was_held_up
+
+
+def test_a_movable_tensor_shows_the_memory_that_it_is_pointed_at():
+    with torch.inference_mode():  # It is kept, and used in whatever mode comes later.
+        tensor, address = movable_tensor(torch.float32, (2, 2), (1, 2))
+    for memory in (torch.zeros(2, 2), torch.ones(2, 2)):
+        address.value, other = memory.data_ptr(), torch.randn(2, 2)
+        with private.plain_kernels():
+            torch.mm(other, torch.eye(2), out=tensor)
+        assert torch.equal(memory.t(), other)
 
 
 def test_in_backward():

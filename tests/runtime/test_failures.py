@@ -23,19 +23,13 @@ def as_a_new_process():
     restart()
 
 
-@pytest.fixture
-def is_lost(monkeypatch):
-    """Tells whether some flush has listed a tensor's storage as lost."""
-    lost, run = [], flush.run
-
-    def spy(batch, *reason):
-        storages = dict(batch.memory.storages)
-        outcome = run(batch, *reason)
-        lost.extend(storages[slot] for slot in outcome.lost if slot in storages)
-        return outcome
-
-    monkeypatch.setattr(flush, "run", spy)
-    return lambda tensor: any(torch.Tensor.untyped_storage(tensor) is storage for storage in lost)
+def is_lost(tensor):
+    try:
+        tensor.tolist()
+    except RuntimeError as error:
+        assert "could not compute" in str(error)
+        return True
+    return False
 
 
 def program(x, weight, updated):
@@ -59,7 +53,7 @@ def flushed(error, **options):
 
 
 @pytest.mark.parametrize("way", ["fused", "verified", "eager"])
-def test_failed_allocation_spares_unrelated_results(way, monkeypatch, is_lost):
+def test_failed_allocation_spares_unrelated_results(way, monkeypatch):
     def provide(memory, slot, nbytes, provide=Memory.provide):
         if slot not in memory.storages:
             raise torch.OutOfMemoryError
@@ -73,14 +67,14 @@ def test_failed_allocation_spares_unrelated_results(way, monkeypatch, is_lost):
     torch.testing.assert_close(results[:2], program(*operands())[:2])
 
 
-def test_vendor_op_that_fails_is_not_tried_again(monkeypatch, is_lost):
+def test_vendor_op_that_fails_is_not_tried_again(monkeypatch):
     monkeypatch.setattr(gemm, "multiply", multiply := mock.Mock(side_effect=RuntimeError("the device failed")))
     results = flushed(RuntimeError)
     assert (list(map(is_lost, results)), multiply.call_count) == ([False, False, True, True], 1)
     torch.testing.assert_close(results[:2], program(*operands())[:2])
 
 
-def test_launch_that_fails_loses_its_stores(monkeypatch, is_lost):
+def test_launch_that_fails_loses_its_stores(monkeypatch):
     monkeypatch.setattr(CpuProgram, "bind", lambda *_: mock.Mock(side_effect=OSError("no launch")))
     x, y = torch.ones(SIZE), torch.ones(SIZE + 5)
     with pytest.raises(OSError, match="no launch"), block():

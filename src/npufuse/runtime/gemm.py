@@ -1,8 +1,18 @@
 """Runs a matrix product in the vendor's GEMM."""
 
 from collections.abc import Sequence
+from ctypes import c_uint64
+from functools import lru_cache
 
 import torch
+
+from npufuse.backends.interpreter import TORCH_DTYPES
+from npufuse.ir.prims import DType
+from npufuse.ir.stage import Vendor
+from npufuse.ir.view import Shape
+from npufuse.torch_private.movable import movable_tensor
+
+MAX_OPERANDS = 4096
 
 
 def multiply(out: torch.Tensor, operands: Sequence[torch.Tensor], factors: Sequence[float]) -> None:
@@ -22,3 +32,24 @@ def multiply(out: torch.Tensor, operands: Sequence[torch.Tensor], factors: Seque
                 torch.mm(a, b, out=c)
         else:
             torch.bmm(left, right, out=out)
+
+
+class HostOperands:
+    """A product's tensors on the CPU, made once, since making them takes longer than a small product does.
+
+    Products share them, so only one may run at a time.
+    """
+
+    __slots__ = ("loads", "places", "store")
+
+    def __init__(self, product: Vendor) -> None:
+        views = (product.store, *product.loads)
+        operands = [_operand(position, view.dtype, view.shape, view.strides) for position, view in enumerate(views)]
+        self.store, *self.loads = [tensor for tensor, _ in operands]
+        # For each tensor, the word that holds its address, and the slot and the offset that give that.
+        self.places = [(word, view.buffer, view.offset) for (_, word), view in zip(operands, views, strict=True)]
+
+
+@lru_cache(maxsize=MAX_OPERANDS)
+def _operand(_position: int, dtype: DType, shape: Shape, strides: Shape) -> tuple[torch.Tensor, c_uint64]:
+    return movable_tensor(TORCH_DTYPES[dtype], shape, strides)

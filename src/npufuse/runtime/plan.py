@@ -40,6 +40,7 @@ class Plan:
         self.product_calls = len({vendor.call for vendor in vendors if vendor.is_product})
         self.bytes_moved = sum([nbytes for nbytes, _ in schedule.loads])
         self._steps: list[ReadyStep] = []
+        self._host_operands: list[gemm.HostOperands | None] = []  # For each step.
         self.is_bound = False
 
     def start_builds(self) -> list[builds.Build]:
@@ -61,6 +62,8 @@ class Plan:
             return Refusal.BUILD_FAILED if failed else Refusal.STILL_BUILDING
         try:
             self._steps = list(map(_ready, self.schedule.steps, self._builds))
+            is_host = not failures.memory.device.has_streams
+            self._host_operands = [_host_operands(step) if is_host else None for step in self.schedule.steps]
         except Exception as error:
             failures.add(error)
             return Refusal.BUILD_FAILED
@@ -75,8 +78,9 @@ class Plan:
         if options.backend != "auto" or (context.device.has_streams and not options.synchronize):
             report.times_kernels = False
         storages, number_at = memory.storages, numbers.__getitem__
-        steps = zip(self.schedule.steps, self.ready_steps(context, is_profiling() or options.synchronize), strict=True)
-        for step, (launch, operands, scalars, run, first_writes, last_uses) in steps:
+        ready = self.ready_steps(context, is_profiling() or options.synchronize)
+        steps = zip(self.schedule.steps, ready, self._host_operands, strict=True)
+        for step, (launch, operands, scalars, run, first_writes, last_uses), product in steps:
             for slot, nbytes in first_writes:
                 try:
                     addresses[slot] = memory.provide(slot, nbytes)
@@ -91,6 +95,12 @@ class Plan:
                     start = perf_counter()
                     report.launches += launch(pointers, values)
                     report.kernel_seconds += perf_counter() - start
+                elif product:
+                    for word, slot, offset in product.places:
+                        word.value = addresses[slot] + offset
+                    start = perf_counter()
+                    run(product.store, product.loads, values)
+                    report.vendor_seconds += perf_counter() - start
                 else:
                     tensors = memory.tensors(operands)
                     start = perf_counter()
@@ -124,6 +134,11 @@ def _ready(step: Step, build: builds.Build | None) -> ReadyStep:
     vendor: Any = step.parts[0]
     windows = [window_of(view) for view in (*vendor.loads, vendor.store)]
     return None, windows, step.scalars, vendor.run or gemm.multiply, step.first_writes, step.last_uses
+
+
+def _host_operands(step: Step) -> gemm.HostOperands | None:
+    vendor: Any = step.parts[0]
+    return gemm.HostOperands(vendor) if not step.kernel and vendor.is_product else None
 
 
 @lru_cache(maxsize=MAX_LAUNCHES)
