@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import npufuse
 from npufuse.frontend.fx import draws, new_sizes, recording, workspace
+from npufuse.frontend.mode import fusable
 from npufuse.runtime import planning
 
 
@@ -179,7 +180,7 @@ def test_the_gradient_of_a_maximum_finds_it_when_only_one_direction_is_fused():
     x = torch.randn(256, 64, requires_grad=True)
     run = compiled(lambda x: x.tanh().exp().amax(-1))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(recording, "signature_of", lambda *_: npufuse.Refusal.STILL_BUILDING)
+        patch.setattr(fusable, "signature_of", lambda *_: npufuse.Refusal.STILL_BUILDING)
         y = run(x)
     expected = torch.autograd.grad(x.tanh().exp().amax(-1).sum(), x)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x), expected)
@@ -232,6 +233,7 @@ def test_a_bad_index_raises_as_in_eager(function):
     assert npufuse.compiled_report().launches
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_a_new_size_neither_compiles_nor_schedules(monkeypatch):
     run, weight, bias = compiled(mlp, dynamic=True), *random((16, 8), (16,), grad=True)()
     for length in (11, 12, 37, 12, 50, 29):
@@ -243,7 +245,6 @@ def test_a_new_size_neither_compiles_nor_schedules(monkeypatch):
         assert report.launches and (length == 11 or not report.compiles)
         if length == 12:  # The scheduler's second run is the one that it keeps for later sizes.
             monkeypatch.setattr(planning, "schedule", None)
-        monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
 
 
 def test_a_size_is_recorded_when_it_comes_again_or_is_large(monkeypatch):

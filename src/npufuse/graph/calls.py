@@ -1,7 +1,6 @@
 """The records that the graph is made of. They hold storages and layouts, never tensors."""
 
-from collections.abc import Hashable, Iterable
-from operator import attrgetter
+from collections.abc import Hashable
 from typing import Any, Protocol
 from weakref import ref
 
@@ -66,18 +65,3 @@ class Call:
         self.offsets: tuple[tuple[int, int], ...] = ()  # Each view that is not at its buffer's base, and by how much.
         self.order = 0  # It counts from 1 once the call is pending.
         self.part: Account | None = None  # That of the part of the program that made the call, if parts are judged.
-
-
-def linked_calls(buffers: Iterable[Buffer]) -> list[Call]:
-    """The calls on these buffers, and every call that written buffers link to them, in the order of their making."""
-    seen = set(buffers)
-    frontier, calls = list(seen), set()
-    while frontier:
-        for call in frontier.pop().calls:
-            if call not in calls:
-                calls.add(call)
-                for buffer in call.buffers:
-                    if buffer.is_written and buffer not in seen:
-                        seen.add(buffer)
-                        frontier.append(buffer)
-    return sorted(calls, key=attrgetter("order"))

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from npufuse.frontend.fx.routes import Route
 from npufuse.frontend.fx.steps import mapped
+from npufuse.frontend.mode.eager import Eager
 from npufuse.lowering.signature import Signature
 
 
@@ -20,7 +20,7 @@ class _StandIn:
 
 
 class IndexCheck:
-    def __init__(self, route: Route, signature: Signature, indices: dict[int, Any], numbers: list[Any], *call: Any):
+    def __init__(self, route: Eager, signature: Signature, indices: dict[int, Any], numbers: list[Any], *call: Any):
         """`call` is the op's arguments and keywords."""
         self.route, self.signature, self.numbers = route, signature, list(numbers)
         positions = {id(tensor): position for position, tensor in indices.items()}

@@ -14,18 +14,26 @@ from torch.fx import Graph, GraphModule
 from npufuse.backends.base import Device
 from npufuse.backends.devices import device_for
 from npufuse.frontend.fx.new_sizes import NewSizes
-from npufuse.frontend.fx.nodes import IS_ONLY_SAVED, Aliases, example, is_tensor
+from npufuse.frontend.fx.nodes import IS_ONLY_SAVED, IS_SHAREABLE, Aliases, draws, example, is_tensor, written
 from npufuse.frontend.fx.program import Program
-from npufuse.frontend.fx.recording import Recording
-from npufuse.frontend.fx.routes import route_of
+from npufuse.frontend.fx.recording import Recording, route_of
 from npufuse.frontend.mode.block import Block, open_blocks
+from npufuse.frontend.mode.fusable import Fusable
 from npufuse.frontend.mode.queue import queue
 from npufuse.ir.view import extent
 from npufuse.lowering.key import describe
 from npufuse.lowering.options import Options
 from npufuse.refusal import Flush, Refusal, Refused
 from npufuse.report import Report
-from npufuse.torch_private import functions_unseen, in_backward, layout_check, lifted_modes, mode_count, pointer_of
+from npufuse.torch_private import (
+    OpOverload,
+    functions_unseen,
+    in_backward,
+    layout_check,
+    lifted_modes,
+    mode_count,
+    pointer_of,
+)
 from npufuse.torch_private.tracing import has_saved_tensor_hooks
 
 MAX_SIZES = 256  # For each graph, how many sets of sizes keep their programs.
@@ -87,20 +95,21 @@ class CompiledGraph:
         self._tensors_of = _picker(self._tensor_positions)
         self._others_of = _picker([at for at, node in enumerate(inputs) if not (is_tensor(node) or node in floats)])
         # A float is passed at launch, so a program depends only on what the ops that take it must know of it.
-        operators = [(at, route_of(user.target).operator) for node, at in floats.items() for user in node.users]
-        self._floats = list({(at, operator.form.declaration): None for at, operator in operators if operator})
-        self._float_positions = list(floats.values())
+        uses = [(at, user.target) for node, at in floats.items() for user in node.users]
+        routes = [(at, route_of(op)) for at, op in uses if isinstance(op, OpOverload)]
+        self._floats = list({(at, route.declaration): None for at, route in routes if isinstance(route, Fusable)})
         self._is_mutated = [bool(aliases.writers[inputs[at]]) for at in self._tensor_positions]
         self._mutates = any(self._is_mutated)
         self._needs_offsets = any(
             re.match(r"aten\.(as_strided|sym_storage_offset)", str(n.target)) for n in graph.nodes
         )
-        # Calls may share one copy of a result that nothing updates, and that the caller never sees.
         changing = {aliases.owner[n] for n in graph.output_node().all_input_nodes if not n.meta.get(IS_ONLY_SAVED)}
         changing |= {owner for owner, calls in aliases.writers.items() if calls}
         changing |= {user for node in floats for user in node.users}
         changing |= {node.args[0] for node in changing if node.target is getitem}  # type: ignore[misc]
-        self._shareable = {node for node in graph.nodes if aliases.owner[node] not in changing}
+        for node in graph.nodes:
+            is_pure = getattr(node.target, "namespace", None) == "aten" and not (written(node) or draws(node))
+            node.meta[IS_SHAREABLE] = is_pure and aliases.owner[node] not in changing
         # Tracing binds a new symbol to each size that depends on the data, which a program would take as fixed.
         self._is_repeatable = not any(n.meta.get("unbacked_bindings") for n in graph.nodes if n.op != "placeholder")
 
@@ -162,24 +171,20 @@ class CompiledGraph:
         return None
 
     def _record(self, key: Hashable, entry: _Entry, inputs: list[Any], report: Report, refusal: Refusal | None) -> Any:
-        sizes, fuses_all = (
-            [size for size in self._others_of(inputs) if type(size) is int],
-            self._caller.options.fuses_all,
-        )
+        sizes = [size for size in self._others_of(inputs) if type(size) is int]
+        fuses_all = self._caller.options.fuses_all
         # PyTorch's kernels differ from ours in last bits, which deterministic mode does not allow between two calls.
         # A checkpoint, which sets hooks, wants the same tensors saved when it calls again.
         must_agree = torch.are_deterministic_algorithms_enabled() or has_saved_tensor_hooks()
         if not (must_agree or self._is_backward or fuses_all or self._new_sizes.should_record(sizes)):
             raise Refused(Refusal.NEW_SIZES)
-        for at in self._float_positions:
-            inputs[at] *= 1.0  # The recording knows a float by its identity.
-        recording = Recording(self._module, self._graph, self._shareable, self._options, fuses_all, refusal)
+        recording = Recording(self._module, self._graph, self._options, fuses_all, refusal)
         try:
             outputs = recording.record(inputs)
         finally:
             report.include(recording.report)
         if recording.program and self._is_repeatable and key is not None:
-            self._new_sizes.note(sizes, recording.estimate(len(self._graph.nodes)))
+            self._new_sizes.note(sizes, recording.estimate())
             self._entries[key] = [entry._replace(program=recording.program), *self._entries.get(key, ())][:MAX_LAYOUTS]
             if len(self._entries) > MAX_SIZES:
                 self._entries.popitem(last=False)

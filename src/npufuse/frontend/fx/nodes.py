@@ -19,6 +19,7 @@ IS_BACKWARD = "npufuse_is_backward"
 # turn out to lie in another order than was traced.
 KEEPS_ORDER = "npufuse_keeps_order"
 IS_ONLY_SAVED = "npufuse_is_only_saved"  # The forward graph returns it, but only for the backward one to read.
+IS_SHAREABLE = "npufuse_is_shareable"  # Calls may share one copy of it: it never changes, and no caller sees it.
 CHECKPOINT = "npufuse_checkpoint"  # The call of `checkpoint` that it is in.
 NOT_KEPT = "npufuse_not_kept"  # 1 if only eager keeps it for the backward pass, and -1 if only we do.
 

@@ -21,6 +21,10 @@ class Owner(NamedTuple):
     dtype: torch.dtype | None
 
 
+class _Whole(int):
+    pass
+
+
 class Slots:
     """Tensors are told apart by where they came from, since inputs may share a storage in one call and not the next."""
 
@@ -29,7 +33,9 @@ class Slots:
         self.owners: list[Owner] = []
         self.constants: dict[int, torch.Tensor] = {}  # The slots that follow from the sizes alone.
         self.attributes: dict[int, torch.Tensor] = {}  # Tensors of the graph's own, whose values a program may change.
-        self.floats: dict[int, tuple[int, float]] = {}  # By its `id`, each float that is an input, after its slot.
+        self.variables: dict[
+            int, tuple[int, float]
+        ] = {}  # By its `id`, each number that may differ between calls, after its slot.
         self._slots: dict[int, int] = {}  # By a tensor's `id`. Each new tensor is entered, so stale ids do no harm.
 
     def of(self, tensor: torch.Tensor) -> int:
@@ -44,11 +50,24 @@ class Slots:
             self.owners.append(Owner(None, 0, None))
         return slot
 
-    def add_input(self, value: Any) -> int:
-        slot = self.add(value)
+    def add_input(self, value: Any) -> Any:
+        """Returns what the recording is to use for it, as the next two do."""
         if type(value) is float:
-            self.floats[id(value)] = slot, value
-        return slot
+            return self.add_variable(value)
+        self.add(value)
+        return value
+
+    def add_variable(self, value: float) -> float:
+        """A number that may differ in each call. It is known by its identity, so it must be a new object."""
+        variable = value * 1.0 if type(value) is float else _Whole(value)
+        self.variables[id(variable)] = self.add(variable), variable
+        return variable
+
+    def add_attribute(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            value = value.detach()
+            self.attributes[self.add(value)] = value
+        return value
 
     def add_view(self, view: Any, slot: int) -> bool:
         """False if it is more than other sizes and strides, as a view in another dtype or a conjugate is."""
@@ -81,7 +100,7 @@ class Slots:
         return mapped(mapped(value, torch.Tensor, self.operand), float, self.number)
 
     def number(self, value: Any) -> Any:
-        return Operand(self.floats[id(value)][0]) if id(value) in self.floats else value
+        return Operand(self.variables[id(value)][0]) if id(value) in self.variables else value
 
     def outputs(self, outputs: Any, inputs: dict[int, int]) -> Any:
         """`inputs` has the `id` of each input by its slot.

@@ -1,6 +1,6 @@
 """The routes of the ops that have a lowering."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from time import perf_counter
 from typing import Any
@@ -17,6 +17,7 @@ from npufuse.graph.calls import Call
 from npufuse.ir.expr import broadcast
 from npufuse.lowering import foreach
 from npufuse.lowering.key import PLAIN, describe
+from npufuse.lowering.options import Options
 from npufuse.lowering.signature import Operator, Signature, signature_of
 from npufuse.refusal import Flush, Refusal, Refused
 from npufuse.runtime.source_line import user_line
@@ -77,19 +78,30 @@ class Fusable(Eager):
     def _meets_pending(self, args: tuple, kwargs: Kwargs) -> bool:
         return queue.conflicts(*self.accesses(args, kwargs)) != []
 
-    def _capture(self, block: Block, args: tuple, kwargs: Kwargs, weight: int, meets_pending: bool) -> Any:
+    def lower(
+        self, options: Options, args: tuple, kwargs: Kwargs, conflicts: Callable[[tuple], object] | None
+    ) -> tuple[Signature, list[torch.Tensor], list[Any]]:
+        """The call's signature, tensors and run-time numbers, for either front end. It may raise `Refused`.
+
+        `conflicts` says whether any of some tensors is pending. It is None if all that can be fused should be.
+        """
         tensors: list[torch.Tensor] = []
         numbers: list[float] = []
         every, keywords = ((*args, *kwargs.values()), tuple(kwargs)) if kwargs else (args, ())
         entries = describe(every, self.declaration, tensors, numbers, self.is_foreach)
-        signature = signature_of(self.operator, block.options, torch.get_default_dtype(), keywords, *entries)
+        signature = signature_of(self.operator, options, torch.get_default_dtype(), keywords, *entries)
         if isinstance(signature, Refusal):
             raise Refused(signature)
+        sweeps = self.declaration.sweeps
+        if sweeps and conflicts and sweeps(*args) and not conflicts(args[:1]):
+            raise Refused(_TOO_SMALL if signature.is_small else Refusal.ALONE)
+        return signature, tensors, numbers
+
+    def _capture(self, block: Block, args: tuple, kwargs: Kwargs, weight: int, meets_pending: bool) -> Any:
+        options = block.options
+        signature, tensors, numbers = self.lower(options, args, kwargs, None if options.fuses_all else queue.conflicts)
         if signature.is_small and not meets_pending and not (queue.buffers and self._meets_pending(args, kwargs)):
             raise Refused(_TOO_SMALL)
-        sweeps = self.declaration.sweeps
-        if sweeps and not block.options.fuses_all and sweeps(*args) and not queue.conflicts(args[:1]):
-            raise Refused(Refusal.ALONE)
         if signature.index_checks:
             queue.settle([tensors[check.tensor] for check in signature.index_checks], (), Flush.INDEX_CHECK)
             if not guard.reading(signature.indices_hold, tensors, numbers):
@@ -97,15 +109,20 @@ class Fusable(Eager):
         context = block.contexts.get(signature.device) or _context(block, signature, tensors, numbers)
         call = Call(signature, numbers, context, weight, user_line() if block.tracks_lines else None)
         call.part = block.part
-        results: list[Any] = queue.record(call, tensors)
+        results = queue.record(call, tensors)
         block.captured += 1
-        if signature.target is not None:
-            return tensors[signature.target]
-        if not signature.returns_tuple:
-            return results[0] if results else None
-        for position in signature.absent:
-            results.insert(position, None)
-        return tuple(results)
+        return returned_by(signature, tensors, results)
+
+
+def returned_by(signature: Signature, tensors: list[torch.Tensor], results: list[Any]) -> Any:
+    """What eager returns from a call with these tensor arguments and new results."""
+    if signature.target is not None:
+        return tensors[signature.target]
+    if not signature.returns_tuple:
+        return results[0] if results else None
+    for position in signature.absent:
+        results.insert(position, None)
+    return tuple(results)
 
 
 def _are_many_and_small(pieces: Sequence[torch.Tensor]) -> bool:

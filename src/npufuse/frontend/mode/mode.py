@@ -62,7 +62,7 @@ def _dispatch_slowly(block: Block, func: Any, types: tuple, args: tuple, kwargs:
     if is_op and not mode_count():
         if not PLAIN.issuperset(types):  # A subclass such as DTensor then calls ops on plain tensors, which fuse.
             return NotImplemented
-        run = _routes[id(func)] = route(func)
+        run = _routes[id(func)] = route(func).run
         return run(block, args, kwargs)
     # A mode underneath must see the op itself, not an allocation. The guard serves it, and a higher-order op too.
     if not (is_op and func.is_view):

@@ -1,9 +1,7 @@
-"""What happens to each op that the mode sees. An op's route is chosen once, from its schema."""
+"""What happens to each op that either front end sees. An op's route is chosen once, from its schema."""
 
 import re
-from collections.abc import Callable
 from importlib import import_module
-from typing import Any
 
 import torch
 
@@ -11,8 +9,7 @@ from npufuse import ops  # noqa: F401  # Importing the families declares their o
 from npufuse import torch_private as private
 from npufuse.backends.devices import ACCELERATORS
 from npufuse.frontend.mode import dropout
-from npufuse.frontend.mode.block import Block
-from npufuse.frontend.mode.eager import Aliasing, Composite, Eager, Kwargs, Silent, ViewRoute
+from npufuse.frontend.mode.eager import Aliasing, Composite, Eager, Silent, ViewRoute
 from npufuse.frontend.mode.fusable import Foreach, Fusable
 from npufuse.lowering.signature import find_operator
 from npufuse.torch_private import OpOverload
@@ -26,21 +23,21 @@ _NOT_ONLY_VIEWS = re.compile(r"resize\w*|set_|_nested\w*|_lazy_clone")  # They r
 _SILENT_NAMESPACES = frozenset({"profiler", "prim"})
 
 
-def route(op: OpOverload) -> Callable[[Block, tuple, Kwargs], Any]:
+def route(op: OpOverload) -> Eager | Composite:
     name = private.name_of(op)
     if op.namespace in _SILENT_NAMESPACES:
-        return Silent(op).run
+        return Silent(op)
     if op.namespace in ACCELERATORS:
         import_module(ACCELERATORS[op.namespace].ops_module).declare()
         if name in ACCELERATORS[op.namespace].driver.LENDING_OPS:
-            return Aliasing(op).run
+            return Aliasing(op)
     if op is dropout.OP:
-        return dropout.Bernoulli().run
+        return dropout.Bernoulli()
     operator = find_operator(op)
     if private.has_kernel(op, "CompositeImplicitAutograd") and not (operator and op.namespace != "aten"):
-        return Composite(op, Fusable(operator) if operator else Eager(op)).run
+        return Composite(op, Fusable(operator) if operator else Eager(op))
     if operator:
-        return (Foreach(operator, operator.members) if operator.members else Fusable(operator)).run
+        return Foreach(operator, operator.members) if operator.members else Fusable(operator)
     is_view = (op.is_view or torch.Tag.inplace_view in op.tags) and not _NOT_ONLY_VIEWS.fullmatch(name)
     is_metadata = _METADATA.fullmatch(name) and not any(each.is_out for each in private.parameters_of(op))
-    return (ViewRoute if op.namespace == "aten" and (is_view or is_metadata) else Eager)(op).run
+    return (ViewRoute if op.namespace == "aten" and (is_view or is_metadata) else Eager)(op)
