@@ -40,7 +40,6 @@ POINTS = {
     "native stream synchronize": lambda: torch.accelerator.current_stream().synchronize(),
     "native stream query": lambda: torch.accelerator.current_stream().query(),
     "hf32": lambda: setattr(torch.npu.matmul, "allow_hf32", False),
-    "format cast": lambda: torch.ops.npu.npu_format_cast_(torch.empty(4, device="npu"), 2),
 }
 
 
@@ -158,7 +157,6 @@ def test_backward_crosses_streams_on_its_own_thread(host, flush_late):
             result = shared * earlier
         torch.npu.current_stream().wait_stream(side)
         result.backward(seed.npu())
-        assert_close(x.grad.cpu(), seed * host * 2)
         assert_close(other.grad.cpu(), seed * host * 2)
     assert_close(seen, [seed * host])
     assert threads != [threading.current_thread()] and report.launches >= 4

@@ -81,7 +81,7 @@ class Cube(Protocol):
 class Driver(Protocol):
     """The module that serves one type of accelerator."""
 
-    LENDING_OPS: frozenset[str]  # The names of its ops that point one argument's storage into another's memory.
+    ALIASING_OPS: frozenset[str]  # The names of its ops that point one argument's storage into another's memory.
 
     def open_device(self, index: int) -> "Device":
         """Raises `Refused` if that device cannot run kernels."""

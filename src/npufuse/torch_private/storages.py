@@ -16,7 +16,7 @@ from weakref import ref
 import numpy
 import torch
 
-from npufuse.torch_private import empty_strided_cpu, plain_kernels, storage_of
+from npufuse.torch_private import LightMode, empty_strided_cpu, plain_kernels, storage_of
 
 Storage = torch.UntypedStorage
 
@@ -156,6 +156,19 @@ def guard_class_of(tensor: torch.Tensor, state: GuardState, library: ctypes.CDLL
         return False
     table[slot : slot + 2] = ours
     return True
+
+
+def use_without_memory(tensor: torch.Tensor, result: torch.Tensor) -> None:
+    """Under a mode that runs nothing, has a device's package check a format, and autograd save and unpack a result."""
+
+    class Hollow(LightMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> torch.Tensor:
+            return result.detach()
+
+    tensor.requires_grad_()
+    with Hollow():
+        output: Any = tensor.softmax(0)
+        _ = output.grad_fn._saved_result, output.data
 
 
 def _address_of_function(function: Any) -> int | None:

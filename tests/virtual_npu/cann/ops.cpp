@@ -1,6 +1,7 @@
-// The one op of libopapi that computes here is a strided copy within one element type. vendor.py computes the others.
+// The ops of libopapi that compute here: a strided copy within one element type, and one_hot. vendor.py has the others.
 #include <algorithm>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "virtual.h"
@@ -45,6 +46,21 @@ struct Copy {
   }
 };
 
+// For dense int64 tensors.
+struct OneHot {
+  Tensor classes, on, off, result;
+
+  static int64_t* data(const Tensor& tensor) { return reinterpret_cast<int64_t*>(tensor.storage) + tensor.offset; }
+
+  void operator()() const {
+    int64_t depth = result.sizes.back(), count = 1;
+    for (int64_t size : result.sizes) count *= size;
+    for (int64_t at = 0; at < count; ++at) data(result)[at] = *data(data(classes)[at / depth] == at % depth ? on : off);
+  }
+};
+
+thread_local bool isInsideOp = false;
+
 }  // namespace
 
 extern "C" {
@@ -72,6 +88,26 @@ int aclnnInplaceCopy(void*, uint64_t, Copy* executor, npu::Stream* stream) {
   delete executor;
   return 0;
 }
+
+int aclnnOneHotGetWorkspaceSize(Tensor* classes, int, Tensor* on, Tensor* off, int64_t, Tensor* result, uint64_t* bytes,
+                                OneHot** executor) {
+  *bytes = 0;
+  *executor = new OneHot{*classes, *on, *off, *result};
+  return 0;
+}
+
+int aclnnOneHot(void*, uint64_t, OneHot* executor, npu::Stream* stream) {
+  ENTER();
+  stream->submit(*executor);
+  delete executor;
+  return 0;
+}
+
+// CANN keeps an op's state for each thread between these two calls, so an op that starts meanwhile would spoil it.
+void InitHugeMemThreadLocal(void*, bool) {
+  if (std::exchange(isInsideOp, true)) npu::enter("an op inside another");
+}
+void UnInitHugeMemThreadLocal(void*, bool) { isInsideOp = false; }
 
 // These two are counted, since only they take gelu's `approximate`.
 int aclnnGeluV2GetWorkspaceSize() { return npu::enter(__func__); }

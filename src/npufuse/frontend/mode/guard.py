@@ -16,6 +16,7 @@ import torch
 from npufuse import forks
 from npufuse.backends.base import BuildError, ShortageError
 from npufuse.backends.compiler import HostCompiler
+from npufuse.frontend.mode import side_thread
 from npufuse.runtime.logs import logger
 from npufuse.torch_private import plain_kernels, pointer_of, storage_of, storages
 from npufuse.torch_private.storages import CLEAR, READ, WRITTEN, GuardState, mark
@@ -59,10 +60,22 @@ class StorageGuard:
     def covers(self, device: torch.device) -> bool:
         """A device's package may have its own class of tensors, which then gets the guard too."""
         if device.type not in self._devices:
-            with self._lock, plain_kernels():
-                tensor = torch.empty(1, device=device)
-                self._devices[device.type] = storages.guard_class_of(tensor, self.state, self._library)
+            with self._lock, plain_kernels(), torch.inference_mode(False):
+                tensor, result = (torch.empty(1, device=device) for _ in range(2))
+                if is_placed := storages.guard_class_of(tensor, self.state, self._library):
+                    self._learn_harmless_callers(tensor, result)
+                self._devices[device.type] = is_placed
         return self._devices[device.type]
+
+    def _learn_harmless_callers(self, tensor: torch.Tensor, result: torch.Tensor) -> None:
+        """On a thread of its own, where autograd is on and no other mode is."""
+        was_collecting = gc.isenabled()
+        try:
+            gc.disable()
+            side_thread.call(self._learning, storages.use_without_memory, tensor, result)
+        finally:
+            if was_collecting:
+                gc.enable()
 
     def _install(self, serve: Serve) -> None:
         mismatch = BuildError(f"torch {torch.__version__} does not lay out its tensors as npufuse expects")
@@ -73,7 +86,7 @@ class StorageGuard:
         )[0]
         state = GuardState.in_dll(library, "npufuse_guard")
         function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int)(("npufuse_function", library))
-        reading, unguarded, retrying, on_collection = map(function, range(4))
+        reading, unguarded, retrying, on_collection, self._learning = map(function, range(5))
         with plain_kernels():
             probe = torch.zeros(1, dtype=torch.uint8, device="cpu")
             is_placed = storages.connect(state) and storages.guard_class_of(probe, state, library)

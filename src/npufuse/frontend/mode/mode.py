@@ -51,8 +51,8 @@ class FusionMode(private.LightMode):
             if run is None or (types and not PLAIN.issuperset(types)) or mode_count():
                 return _dispatch_slowly(block, func, types, args, kwargs or {})
             return run(block, args, kwargs or {})
-        except RuntimeError:
-            if not (rewrapped := private.with_numbers_as_tensors(func, args)):
+        except RuntimeError as error:  # Any other error must not be tried again: a device reports its own only once.
+            if "of type 'Tensor'" not in str(error) or not (rewrapped := private.with_numbers_as_tensors(func, args)):
                 raise
         return self.__torch_dispatch__(func, types, rewrapped, kwargs)
 

@@ -19,7 +19,7 @@ import torch
 
 from npufuse import forks
 from npufuse import torch_private as private
-from npufuse.frontend.mode import foreign, mapped_files, parts
+from npufuse.frontend.mode import foreign, mapped_files, parts, side_thread
 from npufuse.frontend.mode.guard import guard
 from npufuse.frontend.mode.interrupts import HeldSignals
 from npufuse.graph.calls import Buffer, Call, Context
@@ -206,7 +206,7 @@ class Queue:
         if buffer := self.buffers.get(key):
             buffers.append(buffer)
         if buffers:
-            self.flush(buffers, Flush.HOST_READ)
+            self._flush(lambda: self.graph.linked_to(buffers), Flush.HOST_READ, from_guard=True)
         if storages.is_marked(storage):
             with self.lock:
                 self._release(buffers)
@@ -229,7 +229,12 @@ class Queue:
             self._flush(lambda: [call for call in self.graph.calls if call.context in contexts], reason)
 
     def _flush(
-        self, select: Callable[[], list[Call]], reason: Flush, op: str | None = None, may_wait: bool = True
+        self,
+        select: Callable[[], list[Call]],
+        reason: Flush,
+        op: str | None = None,
+        may_wait: bool = True,
+        from_guard: bool = False,
     ) -> None:
         newest = self.graph.last_order  # Other threads may go on adding calls.
 
@@ -242,7 +247,7 @@ class Queue:
             batch = Batch([call for call in calls if call.context is context])
             if (late := flush.prepare(batch)) and may_wait:
                 raise Unbuilt(late, context)
-            self._run(batch, reason, op)
+            self._run(batch, reason, op, from_guard)
             return len(batch.calls) == len(calls)
 
         while not self.exclusively(run_oldest_context):
@@ -276,13 +281,16 @@ class Queue:
             raise
         return False
 
-    def _run(self, batch: Batch, reason: Flush, op: str | None) -> None:
+    def _run(self, batch: Batch, reason: Flush, op: str | None, from_guard: bool) -> None:
         self.graph.remove(batch.calls)
         live = batch.memory.storages
         for buffer, slot in batch.slots.items():
             if buffer.is_written and slot in live:
                 mark(live[slot], BEING_WRITTEN)
-        outcome = flush.run(batch, reason, op)
+        if from_guard and batch.context.device.has_streams:  # This thread may be inside one of the vendor's ops.
+            outcome = side_thread.call(guard.unguarded, flush.run, batch, reason, op)
+        else:
+            outcome = flush.run(batch, reason, op)
         if outcome.lost:
             cause = f"npufuse could not compute this tensor, since a deferred op failed: {outcome.error!r}"
             for buffer, slot in batch.slots.items():

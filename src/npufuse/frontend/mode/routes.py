@@ -1,7 +1,6 @@
 """What happens to each op that either front end sees. An op's route is chosen once, from its schema."""
 
 import re
-from importlib import import_module
 
 import torch
 
@@ -27,10 +26,8 @@ def route(op: OpOverload) -> Eager | Composite:
     name = private.name_of(op)
     if op.namespace in _SILENT_NAMESPACES:
         return Silent(op)
-    if op.namespace in ACCELERATORS:
-        import_module(ACCELERATORS[op.namespace].ops_module).declare()
-        if name in ACCELERATORS[op.namespace].driver.LENDING_OPS:
-            return Aliasing(op)
+    if op.namespace in ACCELERATORS and name in ACCELERATORS[op.namespace].driver.ALIASING_OPS:
+        return Aliasing(op)
     if op is dropout.OP:
         return dropout.Bernoulli()
     operator = find_operator(op)

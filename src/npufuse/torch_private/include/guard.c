@@ -57,7 +57,7 @@ struct {
 
 // npufuse's own calls into torch pass some marks. A thread's permit is kept in an OpenMP setting that nothing else on
 // a CPU uses, because the workers of a parallel region inherit that.
-enum { MAY_READ = 0x4e01, MAY_DO_ALL };
+enum { MAY_READ = 0x4e01, MAY_DO_ALL, LEARNS };
 #define permit omp_get_default_device
 #define set_permit omp_set_default_device
 
@@ -161,7 +161,20 @@ static __attribute__((noinline)) void serve(storage_t *storage, int is_marked) {
     if (*message) guard.throw_error("npufuse", __FILE__, __LINE__, message);
 }
 
-static inline void check(storage_t *storage) {
+// An accelerator's package looks at storages above the mode, for their format or to make an alias. Its functions have
+// no exported names, so the places that they call from are learnt once, from calls that are known to touch no memory.
+#define MAX_HARMLESS 16
+static void *harmless[MAX_HARMLESS];
+
+static int is_harmless(void *caller, int learns) {
+    for (int at = 0; at < MAX_HARMLESS; at++) {
+        if (!harmless[at] && learns) harmless[at] = caller;
+        if (harmless[at] == caller) return 1;
+    }
+    return 0;
+}
+
+static inline void check(storage_t *storage, void *caller) {
     if (!storage) return;
     const int mark = storage->mark, may_be_alias = guard.has_inputs && storage->data != storage->context;
     // Under the mode, ops do not get here. So this is someone who takes the address, and may use it later.
@@ -169,13 +182,15 @@ static inline void check(storage_t *storage) {
     if (mark < READ && !may_be_alias && !is_direct) return;
     const int allowed = permit();
     if (allowed == MAY_DO_ALL || (allowed == MAY_READ && mark != WRITTEN && !may_be_alias)) return;
-    serve(storage, mark >= READ);
+    if (is_direct && storage->device_type != CPU && is_harmless(caller, allowed == LEARNS)) return;
+    if (allowed != LEARNS) serve(storage, mark >= READ);
 }
 
-_Bool npufuse_has_storage(tensor_t *tensor) { return check(tensor->storage), guard.has_storage(tensor); }
-void *npufuse_storage(tensor_t *tensor) { return check(tensor->storage), guard.storage(tensor); }
+#define CALLER __builtin_return_address(0)
+_Bool npufuse_has_storage(tensor_t *tensor) { return check(tensor->storage, CALLER), guard.has_storage(tensor); }
+void *npufuse_storage(tensor_t *tensor) { return check(tensor->storage, CALLER), guard.storage(tensor); }
 
-// The rest are Python functions. The first three call their first argument with the others.
+// The rest are Python functions. The first four call their first argument with the others.
 static object *call_with(int allowed, object *const *args, intptr_t count, object *keywords) {
     const int before = permit();
     set_permit(allowed);
@@ -190,6 +205,10 @@ static object *reading(object *self, object *const *args, intptr_t count, object
 
 static object *unguarded(object *self, object *const *args, intptr_t count, object *keywords) {
     return call_with(MAY_DO_ALL, args, count, keywords);
+}
+
+static object *learning(object *self, object *const *args, intptr_t count, object *keywords) {
+    return call_with(LEARNS, args, count, keywords);
 }
 
 // Ctrl-C can end a Python function before its first line. This calls it once more, and raises the first exception.
@@ -223,6 +242,7 @@ object *npufuse_function(int index) {
         {"unguarded", unguarded, FAST_CALL_WITH_KEYWORDS},
         {"retrying", retrying, FAST_CALL_WITH_KEYWORDS},
         {"on_collection", on_collection, FAST_CALL_WITH_KEYWORDS},
+        {"learning", learning, FAST_CALL_WITH_KEYWORDS},
     };
     return PyCFunction_NewEx(methods + index, 0, 0);
 }

@@ -10,11 +10,11 @@ from npufuse.backends.ascend.device.installation import describe
 from npufuse.backends.base import BuildError, Device
 from npufuse.refusal import Refusal, Refused
 
-__all__ = ["LENDING_OPS", "describe", "flush_points", "is_capturing", "open_device"]
+__all__ = ["ALIASING_OPS", "describe", "flush_points", "is_capturing", "open_device"]
 
 logger = logging.getLogger("npufuse")
 
-LENDING_OPS = frozenset({"npu_change_data_ptr"})
+ALIASING_OPS = frozenset({"npu_change_data_ptr"})
 
 _opening = forks.unlocked_in_child(threading.Lock())
 

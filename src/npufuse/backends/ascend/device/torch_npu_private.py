@@ -14,9 +14,13 @@ StreamKey = tuple[int, int, int]  # A stream's id, its device's index and its de
 
 DEVICE_TYPE = 20  # c10::DeviceType::PrivateUse1
 
+# These skip the dispatcher, and record their event before they touch every tensor, which is too late for the guard.
+_DIRECT_COLLECTIVES = "batch_isend_irecv", "reduce_scatter_tensor_uneven", "all_gather_into_tensor_uneven"
+
 # torch_npu's Python functions call these by name each time, so wrapping them also covers a function imported earlier.
 FLUSH_POINTS: list[tuple[object, str]] = [
     *((torch_npu._C, name) for name in ("_npu_synchronize", "_npu_setOption")),
+    *((torch_npu._C._distributed_c10d.ProcessGroupHCCL, name) for name in _DIRECT_COLLECTIVES),
     (torch_npu._C, "_weak_ref_tensor"),  # Users of graphs keep this alias of a result, and drop the result.
     *(
         (torch_npu.npu.graphs, f"_graph_task_{part}")
