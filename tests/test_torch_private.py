@@ -1,7 +1,6 @@
 """What each private name of torch is relied on to do."""
 
 import ctypes
-import inspect
 import io
 import re
 import threading
@@ -227,8 +226,8 @@ def test_a_modules_call_can_be_overridden_for_the_whole_class(monkeypatch):
     expected = layer(x)
     monkeypatch.setattr(*private.MODULE_CALL_OVERRIDE, lambda module, x: private.plain_call_of(module)(x) + 1)
     assert torch.equal(layer(x), expected + 1)
-    assert private.has_parameters(layer) and not private.has_submodules(layer)
-    assert private.has_submodules(torch.nn.Sequential(layer)) and not private.has_parameters(torch.nn.ReLU())
+    assert private.has_state(layer) and private.has_state(torch.nn.Sequential(layer))
+    assert not private.has_state(torch.nn.ReLU())
 
 
 def test_both_ways_to_differentiate_pass_the_backward_entry(monkeypatch):
@@ -237,13 +236,6 @@ def test_both_ways_to_differentiate_pass_the_backward_entry(monkeypatch):
     x = torch.ones((), requires_grad=True)
     (x * 2).backward()
     assert torch.autograd.grad(x * 3, x) == (3,) and len(calls) == 2
-
-
-def test_the_frame_of_a_no_grad_wrapper_shows_its_call():
-    def function(first, second):
-        return private.decorated_call_in(inspect.currentframe().f_back)
-
-    assert torch.no_grad()(function)(1, second=2) == (function, (1, 2))
 
 
 def test_a_reinterpreted_tensor_counts_its_offset_from_the_first_element():

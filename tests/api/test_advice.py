@@ -126,7 +126,9 @@ def test_following_advice_on_the_compiler(tmp_path, monkeypatch, capsys):
 
 
 def test_every_field_is_added():
-    names = [each.name for each in dataclasses.fields(Report) if each.name not in ("costs", "times_kernels")]
+    names = [
+        each.name for each in dataclasses.fields(Report) if each.name not in ("costs", "times_kernels", "slowest_ops")
+    ]
     part, total = Report(**dict.fromkeys(names, 1), times_kernels=False), Report()
     total.add(part)
     total.include(part)

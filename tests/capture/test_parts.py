@@ -13,7 +13,7 @@ from npufuse.refusal import Aside
 from npufuse.torch_private import mode_count
 
 LARGE = 1 << 20
-SETTLED = 2 * parts.CALLS_PER_VERDICT
+SETTLED = 2 * parts.TRIAL_CALLS
 
 
 def chain(x):
@@ -52,7 +52,7 @@ def test_a_block_that_has_stepped_aside_leaves_torch_as_it_is():
     for _ in range(SETTLED):
         with npufuse.fusion():
             chain(x)
-            seen.append((mode_count(), "tolist" in vars(torch.Tensor)))
+            seen.append((mode_count(), nn.Module._compiled_call_impl is not None))
     assert seen[0] == (1, True) and seen[-1] == (0, False)
 
 
@@ -80,7 +80,7 @@ def test_larger_arguments_fuse_at_once():
 
 def test_a_with_block_notices_that_a_modules_inputs_have_grown():
     probe, launches = Probe(), []
-    for size in [8] * 10 + [LARGE] * (parts.MAX_GLANCE_PERIOD + 4):
+    for size in [8] * 10 + [LARGE] * (parts.RECENT_CALLS + 4):
         x = torch.ones(size)
         with npufuse.fusion() as report:
             y = probe(x)
@@ -125,7 +125,7 @@ def test_small_backward_passes_optimizers_and_loaders_step_aside_in_one_block():
     model = small_model()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with npufuse.fusion() as report:
-        for (batch,) in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(40, 8)), batch_size=4):
+        for (batch,) in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(400, 8)), batch_size=40):
             model(batch).sum().backward()
             optimizer.step()
     assert {name for name, _ in report.stepped_aside} == {"Probe.forward", "backward", "SGD.step", "DataLoader"}
@@ -140,15 +140,99 @@ def test_a_sampling_loop_steps_aside_in_one_block_and_still_fuses_a_large_model(
         x = torch.ones(size)
         for _ in range(4):
             x = model(x).clamp(0, 1)
+            [x[:4] + 1 for _ in range(20)]
             modes.append(mode_count())
 
     model = Probe()
     with npufuse.fusion() as report:
+        for size in [8] * SETTLED + [LARGE]:
+            generate(model, size)
+        assert mode_count() == 1
+    assert modes[-5] == model.modes[-5] == 0 and model.modes[-4:] == [1] * 4 and report.launches == 4
+
+
+@pytest.mark.parametrize(("numel", "length", "stays_on"), [(1 << 16, 2, False), (1 << 16, 20, False), (LARGE, 2, True)])
+def test_a_chain_fuses_only_if_it_repays_its_capture(numel, length, stays_on):
+    def work(x):
+        for _ in range(length):
+            x = x * 2 + 1
+        return x
+
+    probe, x = Probe(work), torch.ones(numel)
+    step = npufuse.fusion(probe.forward)
+    for _ in range(SETTLED):
+        step(x)
+    assert probe.modes[0] and probe.modes[-1] == stays_on
+
+
+@pytest.mark.parametrize(("small_ops", "stays_on"), [(0, True), (1000, False)])
+def test_small_ops_count_against_a_large_chain(small_ops, stays_on):
+    x, small = torch.ones(LARGE), torch.ones(8)
+    probe = Probe(lambda x: ([small + 1 for _ in range(small_ops)], chain(x)))
+    step = npufuse.fusion(probe.forward)
+    for _ in range(SETTLED):
+        step(x)
+    assert probe.modes[-1] == stays_on
+
+
+@pytest.mark.parametrize(("small_ops", "has_mode"), [(1, True), (200, False)])
+def test_a_module_follows_its_block_unless_it_gains_more_than_a_switch_costs(small_ops, has_mode):
+    x, probe = torch.ones(4 * LARGE), Probe(lambda x: [x + 1 for _ in range(small_ops)])
+    step = npufuse.fusion(lambda: (chain(x), probe(torch.ones(8)), mode_count())[::2])
+    assert [step()[1] for _ in range(SETTLED)] == [1] * SETTLED and probe.modes[-1] == has_mode
+
+
+def test_a_module_decides_for_all_that_it_calls():
+    inner, x = small_model(), torch.ones(4 * LARGE)
+    model = Probe(lambda x: chain(x) + inner(x[:8]).sum())
+    with npufuse.fusion():
+        results = [model(x) for _ in range(SETTLED)]
+    assert model.modes == inner.modes == [1] * len(results)
+
+
+def test_a_closure_is_not_charged_to_its_optimizer():
+    model, table, modes = small_model(), nn.Parameter(torch.rand(4 * LARGE)), []
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def closure():
+        (model(torch.ones(8)).sum() + chain(table.detach()).mean()).backward()
+        modes.append(mode_count())
+
+    optimizer.register_step_post_hook(lambda *_: modes.append(mode_count()))
+    with npufuse.fusion() as report:
         for _ in range(SETTLED):
-            generate(model, 8)
-        assert modes[-1] == model.modes[-1] == 0 and mode_count() == 1
-        generate(model, LARGE)
-    assert report.launches == 4
+            optimizer.step(closure)
+    assert modes[-2:] == [1, 0] and report.launches >= SETTLED
+    assert {name for name, _ in report.stepped_aside} == {"Probe.forward", "backward", "AdamW.step"}
+
+
+def test_time_is_charged_to_the_part_that_spent_it(monkeypatch):
+    now = [0.0]
+    for module in ("frontend.mode.block", "api.scope"):
+        monkeypatch.setattr(f"npufuse.{module}.perf_counter", lambda: now[0])
+    weight = nn.Parameter(torch.ones(8))
+    optimizer = torch.optim.SGD([weight])
+
+    def closure():
+        now[0] += 10
+        sum(weight * scale for scale in range(50)).sum().backward()
+
+    optimizer.register_step_post_hook(lambda *_: now.append(now.pop() + 1))
+    with npufuse.fusion() as report:
+        for _ in range(parts.TRIAL_CALLS + 3):  # After its first backward pass, the step is a new part.
+            optimizer.step(closure)
+    seconds = {entry["op"]: entry["seconds"] for entry in report.to_dict()["stepped_aside"]}
+    assert seconds["the closure of SGD.step"] == 20 and seconds.get("SGD.step", 0) <= 2
+
+
+@pytest.mark.parametrize("part", ["Probe.forward", "the whole block"])
+def test_the_report_names_the_slowest_op_of_a_part_that_stepped_aside(part):
+    probe, x = Probe(lambda x: ([x[:8] + 1 for _ in range(20)], x.sort())), torch.rand(1 << 18)
+    step = npufuse.fusion(probe if part == "Probe.forward" else probe.forward)
+    for _ in range(SETTLED):
+        step(x)
+    assert step.report.slowest_ops[part][0] == "aten.sort.default"
+    assert "with the mode on, aten.sort.default took" in str(step.report)
 
 
 def test_a_backward_pass_is_known_again_whoever_calls_the_step():

@@ -4,13 +4,12 @@ The hooks stand in torch's own functions while a block needs them. Each wraps a 
 with scopes such as `inference_mode`, which put back the dispatcher's state as they found it.
 """
 
+import os
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial, wraps
-from time import perf_counter
 from types import FrameType
 from typing import Any
-from weakref import ref
 
 import torch
 from torch.autograd.profiler import record_function
@@ -19,15 +18,13 @@ from npufuse import torch_private as private
 from npufuse.backends.devices import is_capturing_graph
 from npufuse.frontend.mode.block import Block
 from npufuse.frontend.mode.mode import this_thread
-from npufuse.frontend.mode.parts import CUT, Part
+from npufuse.frontend.mode.parts import FLUSH, Part
 from npufuse.frontend.mode.patches import Patches
 from npufuse.frontend.mode.queue import queue
 from npufuse.lowering.key import PLAIN
-from npufuse.refusal import Aside, Flush
+from npufuse.refusal import Flush
 from npufuse.torch_private.checkpoints import is_in_checkpoint
 
-SITE_DEPTH = 6
-BACKWARD_DEPTH = 3  # Up to the caller of `Tensor.backward`. The block around it tells the rest.
 _DECORATED_CALL = torch.no_grad()(lambda: None).__code__  # Torch's wrapper, the same for every function.
 
 # The profiler's ranges that are parts, by how their names begin.
@@ -52,7 +49,7 @@ def size_class(args: Iterable[Any], depth: int = 2) -> int:
     return largest
 
 
-def call_site(frame: FrameType | None, depth: int = SITE_DEPTH) -> Hashable:
+def call_site(frame: FrameType | None, depth: int = 6) -> Hashable:
     """Where a frame and its callers are. The frame alone may be that of a helper which serves many programs."""
     places: list[int] = []
     while frame and len(places) < 2 * depth:
@@ -62,121 +59,118 @@ def call_site(frame: FrameType | None, depth: int = SITE_DEPTH) -> Hashable:
 
 
 class Visit:
-    """One call of a part. It keeps the state that the block returns to."""
+    """One call of a part."""
 
-    __slots__ = ("block", "inner_seconds", "outer", "part", "start", "was_on")
+    __slots__ = ("block", "ops_before", "outer", "part", "was_on")
 
-    def __init__(self, block: Block, part: Part | None, is_on: bool) -> None:
-        if block.is_on and not is_on:
-            queue.flush_contexts(block.contexts.values(), Flush.ASIDE)  # First, as it may raise.
+    def __init__(self, block: Block, part: Part, is_new_call: bool = True) -> None:
+        assert block.root and block.part
         self.block, self.part, self.outer, self.was_on = block, part, block.part, block.is_on
-        self._switch(None if part is None or (part.is_idle and not part.hides_sizes) else part, is_on)
-        self.start, self.inner_seconds = perf_counter(), block.inner_seconds
+        self.ops_before = block.report.seconds_by_op() if is_new_call and part.trials == 1 else None
+        if not is_new_call or is_capturing_graph():
+            is_on = True
+        else:
+            if block.is_on and not part.wants_mode(True):
+                _flush(block)  # Its own pending calls are yet to be credited.
+            is_on = part.wants_mode(block.is_on)
+            if block.is_on:
+                self.outer.bonus += min(max(part.gain(), -FLUSH), FLUSH)
+            if part.trials or is_on != block.is_on:
+                block.root.quiet_calls = 0
+            part.count(is_on)
+        block.has_parts = True
+        self._switch(part, is_on, calls=0)
 
     def end(self) -> None:
-        block, part = self.block, self.part
-        if part and not block.is_on:
-            if block.part:  # Its children report their own time.
-                block.report_aside(f"{part.name}, outside its parts", Aside.SMALL_OPS, 0.0, 0.0)
-            else:
-                inner_seconds = block.inner_seconds - self.inner_seconds
-                block.report_aside(part.name, Aside.SMALL_OPS, perf_counter() - self.start, inner_seconds)
+        block = self.block
         try:
             if block.is_on and not self.was_on:
-                queue.flush_contexts(block.contexts.values(), Flush.ASIDE)
+                _flush(block)
         finally:
-            self._switch(self.outer, self.was_on)
+            if self.ops_before is not None:
+                ops = block.report.seconds_by_op() - self.ops_before
+                self.part.slowest_op = next(iter(ops.most_common(1)), None)
+            self._switch(self.outer, self.was_on, calls=1)
 
-    def _switch(self, part: Part | None, is_on: bool) -> None:
+    def _switch(self, part: Part, is_on: bool, calls: int) -> None:
         block = self.block
-        block.enter_part(part)
+        block.charge_part(calls)
+        block.part = part
         if is_on != block.is_on:
             block.is_on = is_on
             block.mode.follow_blocks()
 
 
-def _watching_block() -> Block | None:
-    """This thread's innermost block, if it tells parts apart just now."""
+def _flush(block: Block) -> None:
+    queue.flush_contexts(block.contexts.values(), Flush.ASIDE)
+
+
+def _watching() -> tuple[Block, Part] | None:
+    """This thread's innermost block and its account, if a part may begin just now."""
     blocks = this_thread.mode.blocks
-    if not blocks or (block := blocks[-1]).part is None:
+    if not blocks or (block := blocks[-1]).part is None or block.part.is_leaf or block not in hooks.users:
         return None
     # The count is off within an op's own kernel, under another mode, and in code that runs with the mode lifted.
-    if private.mode_count() != block.is_on or torch.jit.is_tracing():
+    if block.root is None or private.mode_count() != block.is_on or torch.jit.is_tracing():
         return None
-    return None if is_in_checkpoint() else block  # A checkpoint is recomputed with the mode as it was at its start.
-
-
-def _find(block: Block, key: Hashable, name: str, owner: object = None) -> Part:
-    outer = block.part
-    assert outer is not None
-    part = outer.children.get(key)
-    if part is None or (owner is not None and part.owner() is not owner):
-        part = outer.child(key, name)
-        part.owner = None if owner is None else ref(owner)
-        if not block.may_fuse:  # Nothing can fuse in this call of an idle block, so its next one is a trial.
-            outer.wait = 0
-    return part
-
-
-def _visit(block: Block, part: Part) -> Visit | None:
-    """None if the part's ops are to count as those of the part around it."""
-    if not block.may_fuse:
-        return Visit(block, None, False)
-    if is_capturing_graph():
-        return Visit(block, None, True)
-    if part.wait and queue.graph.calls and block.is_on and part.advantage > -CUT:
-        return None
-    part.visits += block.is_on
-    return Visit(block, part, part.begin())
+    return None if is_in_checkpoint() else (block, block.root)  # It is recomputed with the mode as at its start.
 
 
 def _visit_module(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Visit | None:
-    block = _watching_block()
-    if block is None or block.part is None:
+    if (watching := _watching()) is None:
         return None
-    is_outermost, has_children = block.part is block.root or block.part.hides_sizes, private.has_submodules(module)
-    if not (is_outermost or has_children):
-        return None
-    # A module with no state, such as a loss, is often made anew for each call.
-    owner = module if has_children or private.has_parameters(module) else None
-    kind, needs_grad = type(module), torch.is_grad_enabled()
+    (block, root), kind, needs_grad = watching, type(module), torch.is_grad_enabled()
+    owner = module if private.has_state(module) else None  # One with none, such as a loss, is often made for each call.
     key = id(kind), id(owner), needs_grad, size_class((*args, *kwargs.values()))
-    part = _find(block, key, f"{kind.__name__}.forward", owner)
-    if is_outermost and needs_grad:
-        block.forward_parts.add(part)
-    return _visit(block, part)
+    part = root.child(key, f"{kind.__name__}.forward", True, owner)
+    if needs_grad:
+        block.forward_parts |= {part}
+    return Visit(block, part)
 
 
-def _visit_backward(caller: FrameType) -> Visit | None:
+def _visit_backward(caller: FrameType, keeps_graph: bool) -> Visit | None:
     """A loss says nothing of sizes, so a backward pass is known by the forward passes before it."""
-    block = _watching_block()
-    if block is None:
+    if (watching := _watching()) is None:
         return None
-    key = call_site(caller, BACKWARD_DEPTH), frozenset(block.forward_parts)
-    block.forward_parts.clear()
-    return _visit(block, _find(block, key, "backward"))
+    block, root = watching
+    part = block.last_backward = root.child((call_site(caller, 3), block.forward_parts), "backward", True)
+    if block.is_on and not part.wants_mode(True):
+        _flush(block)  # That may drop results too.
+    block.charge_part()
+    dropping, block.forward_parts = block.dropping_part, frozenset()
+    if not keeps_graph:
+        block.dropping_part = None
+    # Dropped results are recomputed in kernels, so the two passes have one account and step aside together.
+    return Visit(block, dropping, is_new_call=False) if dropping else Visit(block, part)
 
 
 def _visit_range(span: record_function, caller: FrameType) -> Visit | None:
     name = span.name
-    if not name.startswith((_OPTIMIZER_STEP, _DATA_LOADING)) or (block := _watching_block()) is None:
+    if not name.startswith((_OPTIMIZER_STEP, _DATA_LOADING)) or (watching := _watching()) is None:
         return None
+    block, root = watching
     if name.startswith(_DATA_LOADING):
-        return _visit(block, _find(block, name, "DataLoader"))
-    optimizer = caller.f_locals.get("self")  # The range does not say whose step it is.
-    return _visit(block, _find(block, id(optimizer), name.removeprefix(_OPTIMIZER_STEP), optimizer))
+        return Visit(block, root.child(name, "DataLoader", True))
+    key = name, call_site(caller, 3), block.last_backward
+    return Visit(block, root.child(key, name.removeprefix(_OPTIMIZER_STEP)))
+
+
+def _visit_closure(_: object, caller: FrameType) -> Visit | None:
+    """An optimizer calls its closure, which may hold the whole training step, under `enable_grad`."""
+    if (watching := _watching()) is None or not (step := watching[0].part) or not step.name.endswith(".step"):
+        return None
+    return Visit(watching[0], watching[1].child(step, f"the closure of {step.name}"))
 
 
 def _visit_inference(_: object, caller: FrameType) -> Visit | None:
     """A function under `@torch.no_grad()`, such as `generate`. A `with` statement may stay open across a `yield`."""
-    if caller.f_code is not _DECORATED_CALL or (block := _watching_block()) is None or block.part is not block.root:
+    if caller.f_code is not _DECORATED_CALL or (watching := _watching()) is None or not (site := caller.f_back):
         return None
-    function, args = private.decorated_call_in(caller)
-    if str(getattr(function, "__module__", None)).startswith("torch."):  # A helper, such as one that sorts gradients.
+    block, root = watching
+    if block.part is not root or str(site.f_globals.get("__name__")).startswith("torch."):  # One of torch's helpers.
         return None
-    part = _find(block, (id(function), size_class(args)), getattr(function, "__qualname__", "a function"))
-    part.hides_sizes = True
-    return _visit(block, part)
+    name = f"the no_grad function called at {os.path.basename(site.f_code.co_filename)}:{site.f_lineno}"
+    return Visit(block, root.child(call_site(site, 3), name))
 
 
 def _hook_module_call(_: None) -> Callable[..., Any]:
@@ -195,7 +189,7 @@ def _hook_module_call(_: None) -> Callable[..., Any]:
 def _hook_backward(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def run_backward(*args: Any, **kwargs: Any) -> Any:
-        visit = _visit_backward(sys._getframe(1))
+        visit = _visit_backward(sys._getframe(1), keeps_graph=any(args[2:3]))
         try:
             return original(*args, **kwargs)
         finally:
@@ -207,6 +201,7 @@ def _hook_backward(original: Callable[..., Any]) -> Callable[..., Any]:
 
 _CONTEXTS: dict[type, Callable[[Any, FrameType], Visit | None]] = {
     record_function: _visit_range,
+    torch.enable_grad: _visit_closure,
     torch.no_grad: _visit_inference,
     torch.inference_mode: _visit_inference,
 }
@@ -256,5 +251,5 @@ hooks = Patches(
     ]
 )
 private.hide_from_dynamo(
-    _visit_module, _visit_backward, _visit_range, _visit_inference, Visit.end, size_class, call_site
+    _visit_module, _visit_backward, _visit_range, _visit_closure, _visit_inference, Visit.end, size_class, call_site
 )

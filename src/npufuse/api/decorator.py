@@ -32,14 +32,16 @@ class Runner:
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         key = size_class((*args, *kwargs.values()) if kwargs else args)
         root = self._home.children.get(key)
-        if root and root.is_idle and not (open_blocks.stack or scope.must_stay_on()) and root.skips_block():
+        if root and root.skips_block() and not (open_blocks.stack or scope.must_stay_on()):
+            root.count(False)
+            root.quiet_calls -= 1
             start = perf_counter()  # Even a block that does nothing would slow a step of a hundred small ops.
             try:
                 return function(*args, **kwargs)
             finally:
                 seconds = perf_counter() - start
                 self.total.seconds += seconds
-                self.total.charge((root.name, Aside.SMALL_OPS, None), seconds)
+                self.total.charge_aside(root.name, Aside.SMALL_OPS, seconds, 1, root.slowest_op)
 
         thread = threading.get_ident()
         is_outermost = thread not in self._threads  # An outer call's report includes those of the inner ones.

@@ -5,9 +5,7 @@
 
 from collections.abc import Hashable
 from contextlib import nullcontext
-from functools import cache
 from time import perf_counter
-from timeit import repeat
 
 from npufuse import forks
 from npufuse import torch_private as private
@@ -40,17 +38,16 @@ def new_block(options: Options, home: Part, key: Hashable) -> Block:
         return Block(options, this_thread.mode, None, False)
     if options.fuses_all or must_stay_on():
         return Block(options, this_thread.mode, None, True)
-    root = home.children.get(key) or home.child(key, "the whole block", parts.GUARDS)
-    block = Block(options, this_thread.mode, root, root.begin())
-    if root.is_idle:
-        block.part = root if root.is_glanced_at else None
-    return block
+    root = home.child(key, "the whole block")
+    root.count(is_on := root.wants_mode(False))
+    return Block(options, this_thread.mode, root, is_on)
 
 
 def enter(block: Block) -> None:
-    mode, root = block.mode, block.root
-    may_fuse = not root.is_idle if root else block.is_on
-    has_parts = root is not None and (root.expects_children if may_fuse else block.part is not None)
+    mode, root, has_parts = block.mode, block.root, False
+    if root:  # Any part that does not follow the block sets this back to 0.
+        has_parts, root.quiet_calls = not root.quiet_calls, (root.quiet_calls - 1) % parts.RECENT_CALLS
+    may_fuse = block.is_on or has_parts
     if not (may_fuse or has_parts or mode.blocks):  # There is nothing to change, so nothing to leave half done.
         mode.blocks.append(block)
         return
@@ -85,7 +82,6 @@ def leave(block: Block) -> None:
             if not wrappers.users:
                 foreign.forget_arrays()
             guard.state.has_blocks = not not wrappers.users  # noqa: SIM208  # With no call, no thread can come between.
-            block.enter_part(None)
             _finish_report(block)
             if position:
                 blocks[position - 1].report.include(block.report)
@@ -99,26 +95,17 @@ def _flush(blocks: list[Block]) -> None:
 
 def _finish_report(block: Block) -> None:
     report, root = block.report, block.root
-    report.seconds = perf_counter() - block.start
-    if root and block.inner_seconds:
-        root.holds_blocks = True
-    if block.may_fuse:
-        seconds = parts.GUARDS + block.ops * parts.SEEN_OP + block.captured * parts.CAPTURED_CALL
-        report.capture_seconds += seconds * _slowness()
-        if root and not block.is_on:
-            block.report_aside("the block, outside its parts", Aside.SMALL_OPS, 0.0, 0.0)
-    elif root:
-        block.report_aside(root.name, Aside.SMALL_OPS, report.seconds, block.inner_seconds)
+    block.charge_part(calls=1)
+    block.part, report.seconds = None, perf_counter() - block.start
+    report.capture_seconds += block.ops * parts.SEEN_OP + block.captured * 3 * parts.CAPTURED_OPERAND
+    if root:
+        root.holds_blocks |= bool(block.inner_seconds)
+        if block.is_on and not root.wants_mode(False):
+            root.slowest_op = next(iter(report.seconds_by_op().most_common(1)), None)
     elif not guard.is_ready:
-        block.report_aside("the whole block", Aside.UNGUARDED, report.seconds, block.inner_seconds)
-    else:
-        block.report_aside("npufuse.eager()", Aside.REQUESTED, report.seconds, block.inner_seconds)
-
-
-@cache
-def _slowness() -> float:
-    """How much slower Python is here than where the constants of `parts` hold. It scales the report, and no choice."""
-    return min(repeat(lambda: [{number: (number,)} for number in range(200)], number=1, repeat=8)) / 2.4e-5
+        report.charge_aside("the whole block", Aside.UNGUARDED, report.seconds - block.inner_seconds)
+    elif not block.is_on:
+        report.charge_aside("npufuse.eager()", Aside.REQUESTED, report.seconds - block.inner_seconds)
 
 
 @forks.reset_in_child

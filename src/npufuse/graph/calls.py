@@ -48,9 +48,9 @@ class Buffer:
 class Account(Protocol):
     """Where the time that a call saves and costs is added up."""
 
-    pending_seconds: float
-    balance: float
-    traffic_seconds: float
+    added: float
+    saved: float
+    device: float
 
 
 class Call:

@@ -18,6 +18,8 @@ class Costs:
     launch: float  # To start one generated kernel.
     eager_op: float  # To start one of PyTorch's kernels.
     build: float  # To compile one kernel.
+    multiply_add: float = 0.0  # In a product of 16-bit matrices. Only a device that runs beside its host needs it.
+    kernel_slowness: float = 1.0  # How much longer than `seconds` says a generated kernel runs, where eager's do not.
     cache_bytes: int = 0  # So much of a working set is found in the cache,
     cached_byte: float = 0.0  # and each of those bytes takes this long.
     reread_bytes: int = 0  # An operand of this size stays in the cache while a kernel reads it over and over.

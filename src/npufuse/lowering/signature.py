@@ -111,7 +111,6 @@ class Signature:
         self.index_checks = [self._locate(check) for check in trace.index_checks]
         self.overlap_checks = self._find_overlap_checks(members)
 
-        self.traffic_seconds = self.traffic * backend.costs.byte
         self.node_count = len(trace.nodes)
         numel = max([*(prod(node.store.shape) for node in trace.nodes), *(each.view.numel for each in self.outputs)])
         self.is_small = numel < (backend.min_numel if options.min_numel is None else options.min_numel)

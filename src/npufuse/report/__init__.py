@@ -5,10 +5,11 @@ import textwrap
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import Any, NamedTuple
 
 from npufuse.refusal import Aside, Flush, Refusal
-from npufuse.report.advice import COMPILING, advise
+from npufuse.report.advice import COMPILING, LEAST_SHARE, advise
 
 ROWS = 5  # Of each ranking that is printed.
 WIDTH = 116
@@ -76,6 +77,8 @@ class Report:
     modelled_seconds: float = 0.0  # What the fused ops would have taken in eager, by the backend's cost model.
     times_kernels: bool = True  # False if kernels ran on the simulator, or on a device that was not waited for.
     bytes_not_kept: int = 0  # Of results that were not kept for the backward pass, because it recomputes them.
+    # By the name of a part that stepped aside: the slowest op that it left to PyTorch in a trial, and the seconds.
+    slowest_ops: dict[str, tuple[str, float]] = field(default_factory=dict, repr=False)
 
     @property
     def fallbacks(self) -> Counter[tuple[str, Refusal]]:
@@ -150,6 +153,21 @@ class Report:
             cost.count += count
             cost.seconds += seconds
 
+    def charge_aside(
+        self, part: str, reason: Aside, seconds: float, count: int = 1, slowest_op: tuple[str, float] | None = None
+    ) -> None:
+        self.charge((part, reason, None), seconds, count)
+        if slowest_op:
+            self.slowest_ops[part] = slowest_op
+
+    def seconds_by_op(self) -> Counter[str]:
+        """Of the calls that were left to PyTorch, but for the vendor's."""
+        seconds: Counter[str] = Counter()
+        for (op, reason, _), cost in list(self.costs.items()):
+            if type(reason) is Refusal and not is_vendor_op(op):
+                seconds[op] += cost.seconds  # type: ignore[assignment]
+        return seconds
+
     def add(self, other: "Report") -> None:
         """Adds the report of a block that ran before or after this one's."""
         self.seconds += other.seconds
@@ -171,6 +189,7 @@ class Report:
         self.capture_seconds += inner.capture_seconds
         self.modelled_seconds += inner.modelled_seconds
         self.times_kernels &= inner.times_kernels
+        self.slowest_ops |= inner.slowest_ops
         for cause, cost in list(inner.costs.items()):
             self.charge(cause, cost.seconds, cost.count)
 
@@ -205,9 +224,9 @@ class Report:
             for name, taken in Counter(shares._asdict()).most_common():
                 if taken:
                     lines.append(f"  {duration(taken):>10} {taken / sum(shares):8.0%}  {_LABELS[name]}")
-        lines += _table("Stepped aside:", self.entries(Aside))
-        lines += _table("Left to PyTorch:", self.entries(Refusal))
-        lines += _table("Flushes, with their overhead:", self.entries(Flush))
+        lines += _table("Stepped aside:", self.entries(Aside), self.slowest_ops)
+        lines += _table("Left to PyTorch:", self.entries(Refusal), {})
+        lines += _table("Flushes, with their overhead:", self.entries(Flush), {})
         lines.append(textwrap.fill(f"Verdict: {self.verdict}", WIDTH, subsequent_indent="  "))
         lines += [textwrap.fill(f"  - {text}", WIDTH, subsequent_indent="    ") for text in self.advice]
         return "\n".join(lines)
@@ -231,17 +250,24 @@ def duration(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
 
 
+@cache
+def is_vendor_op(op: str) -> bool:
+    return bool(_VENDOR_OP.fullmatch(op))
+
+
 def _is_vendor(cause: Cause) -> bool:
-    return isinstance(cause.reason, Refusal) and bool(_VENDOR_OP.fullmatch(cause.op or ""))
+    return isinstance(cause.reason, Refusal) and is_vendor_op(cause.op or "")
 
 
-def _table(title: str, entries: list[tuple[Cause, Cost]]) -> list[str]:
+def _table(title: str, entries: list[tuple[Cause, Cost]], slowest_ops: dict[str, tuple[str, float]]) -> list[str]:
     lines = [title] if entries else []
     for cause, cost in entries[:ROWS]:
         op, line, reason = cause.op, cause.line, "a vendor op" if _is_vendor(cause) else cause.reason
         what = f"{op}: {reason}" if op else reason
         taken = duration(cost.seconds) if cost.seconds else ""  # Some entries are only counted.
         lines.append(f"  {taken:>10} {cost.count:7,}x  {what}{f'  [{line}]' if line else ''}")
+        if (slowest := slowest_ops.get(op or "")) and slowest[1] * cost.count >= LEAST_SHARE * cost.seconds:
+            lines.append(f"{'':23}In a call with the mode on, {slowest[0]} took {duration(slowest[1])}.")
     if rest := [cost for _, cost in entries[ROWS:]]:
         seconds, count = sum(cost.seconds for cost in rest), sum(cost.count for cost in rest)
         lines.append(f"  {duration(seconds):>10} {count:7,}x  {len(rest)} more, listed by to_dict()")

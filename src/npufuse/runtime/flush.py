@@ -24,14 +24,12 @@ from npufuse.runtime.source_line import user_line
 from npufuse.runtime.verify import run_verified
 from npufuse.torch_private import dispatch_unseen, functions_unseen
 
-CAUTION = 1.5  # A fused kernel walks more streams and shorter rows than eager's, and so runs further from the model.
 MAX_PLANS = 512
 MAX_PLANNED_CALLS = 1 << 15  # In all plans together.
 RUN_FRAMES = 24  # More of Python's stack than `run` takes.
 
 
 class Outcome(NamedTuple):
-    saved_seconds: float  # An estimate of what fusing saved.
     error: BaseException | None  # The first. The caller raises it, once it has marked what is lost.
     lost: Collection[int]  # The slots of results that were not computed, and of in-place targets that were not updated.
     plan: Plan | None = None  # None if PyTorch's kernels ran the calls.
@@ -126,11 +124,11 @@ def run(batch: Batch, reason: Flush | None, op: str | None = None) -> Outcome:
             line = user_line() if context.options.source_lines else None
             report.charge((op, reason, line), perf_counter() - report.run_seconds - start - charged)
         if failures.error is None:
-            return Outcome(plan.eager_seconds - CAUTION * plan.seconds if plan else 0.0, None, (), plan)
+            return Outcome(None, (), plan)
         written = batch.written()
-        return Outcome(0.0, failures.error, written if failures.is_device_broken else written & failures.lost)
+        return Outcome(failures.error, written if failures.is_device_broken else written & failures.lost)
     except BaseException as error:  # It came from outside any step, so nothing says how far the work got.
-        return Outcome(0.0, (failures and failures.error) or error, batch.written())
+        return Outcome((failures and failures.error) or error, batch.written())
 
 
 def _run(batch: Batch, failures: Failures) -> tuple[Plan | None, float]:

@@ -6,7 +6,6 @@ tests/test_torch_private.py pins what each is relied on to do.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial, reduce
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -55,18 +54,9 @@ def plain_call_of(module: torch.nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
-def decorated_call_in(wrapper: FrameType) -> tuple[Any, tuple]:
-    """The function and the arguments that the wrapper of `@torch.no_grad()` is calling in this frame."""
-    variables = wrapper.f_locals
-    return variables["func"], (*variables["args"], *variables["kwargs"].values())
-
-
-def has_submodules(module: torch.nn.Module) -> bool:
-    return bool(module._modules)
-
-
-def has_parameters(module: torch.nn.Module) -> bool:
-    return bool(module._parameters)
+def has_state(module: torch.nn.Module) -> bool:
+    """Whether it has parameters or submodules."""
+    return bool(module._modules or module._parameters)
 
 
 class Parameter(NamedTuple):

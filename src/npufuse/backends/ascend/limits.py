@@ -47,6 +47,8 @@ COSTS = Costs(
     cache_bytes=L2_BYTES,
     cached_byte=1 / L2_BANDWIDTH,
     reread_bytes=512 << 10,  # A guess, far below the second-level cache, because the results stream through it too.
+    # Two vector cores share a cube unit. That products reach 3/4 of its peak is a guess.
+    multiply_add=1 / (0.75 * _CHIP.cores / 2 * _CHIP.hertz * 16**3),
     # A reduction folds a tile, and its result is spread over one again.
     primitives={name: _additions(name) for name in INSTRUCTIONS} | dict.fromkeys(REDUCTIONS, 2.5),
     vendor_is_memory_bound=True,

@@ -5,9 +5,10 @@ from time import perf_counter
 from typing import Protocol
 
 from npufuse.backends.base import Device
-from npufuse.frontend.mode.parts import Part
+from npufuse.frontend.mode.parts import MEMORY_PASSES, SEEN_OP, Part
 from npufuse.frontend.mode.wrappers import wrap_accelerators
 from npufuse.graph.calls import Context
+from npufuse.ir.costs import Costs
 from npufuse.lowering.options import Options
 from npufuse.refusal import Aside
 from npufuse.report import Cost, Report
@@ -31,32 +32,45 @@ class Block:
         self.contexts: dict[object, Context] = {}  # By device, or by device and stream where there are streams.
         self.is_on = is_on  # Whether it wants the mode on just now.
         self.root = root  # The block as a part of the program. None if the options leave nothing to judge.
-        self.part = root  # The innermost part that is running, or None where parts are not told apart.
-        self.forward_parts: set[Part] = set()  # The module calls since the last backward pass.
+        self.part = root  # The innermost part that is running.
+        self.forward_parts: frozenset[Part] = frozenset()  # The module calls since the last backward pass.
+        self.last_backward: Part | None = None
+        self.dropping_part: Part | None = None  # The last that dropped results, which the backward pass recomputes.
+        self.costs: Costs | None = None  # Of the device on which it last began to capture.
+        self.has_streams = False  # Whether that device runs beside the host.
+        self.has_parts = False  # It has met one in this call.
         self.may_fuse = False  # It has the wrappers in place.
         self.has_ended = False
         self.ops = self.captured = 0  # The ops that the mode has seen, and those of them that it has put off.
-        self._ops_charged = 0
         self.inner_seconds = 0.0  # Of the blocks and compiled graphs within it, which report their own time.
+        self._charged = 0, 0, self.start  # The ops, the bytes not kept and the time that parts have been charged.
 
     def context(self, device: Device) -> Context:
         stream = device.current_stream()
         key = (device, stream) if device.has_streams else device
         if key not in self.contexts:
             wrap_accelerators()
+            if not self.has_streams:
+                self.costs, self.has_streams = device.backend.costs, device.has_streams
             self.contexts[key] = Context(self.options, self.report, device, stream)
         return self.contexts[key]
 
-    def report_aside(self, name: str, reason: Aside, seconds: float, inner_seconds: float) -> None:
-        """Notes a stretch that ran with no mode on, unless most of it was fused after all by what was within it."""
-        if reason is Aside.REQUESTED or 2 * inner_seconds <= seconds:
-            self.report.charge((name, reason, None), seconds - inner_seconds)
-
-    def enter_part(self, part: Part | None) -> None:
-        """Charges the ops since the last change to the part that was running."""
-        if self.part:
-            self.part.ops += self.ops - self._ops_charged
-        self.part, self._ops_charged = part, self.ops
+    def charge_part(self, calls: int = 0) -> None:
+        """Charges the running part with all that has happened since the last charge."""
+        ops, not_kept, time = self._charged
+        self._charged = self.ops, self.report.bytes_not_kept, perf_counter() - self.inner_seconds
+        if (part := self.part) is None:
+            return
+        if not self.is_on:
+            is_rest = part is self.root and self.has_parts
+            name, slowest_op = ("the block, outside its parts", None) if is_rest else (part.name, part.slowest_op)
+            self.report.charge_aside(name, Aside.SMALL_OPS, self._charged[2] - time, calls, slowest_op)
+        part.added += (self.ops - ops) * SEEN_OP
+        if self.costs:
+            part.host += (self.ops - ops) * self.costs.eager_op
+            if dropped := self.report.bytes_not_kept - not_kept:
+                part.bonus += dropped * MEMORY_PASSES * self.costs.byte
+                self.dropping_part = part
 
 
 class _OpenBlocks(threading.local):

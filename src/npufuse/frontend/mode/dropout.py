@@ -38,7 +38,7 @@ class Bernoulli(Eager):
             mask = empty_strided_cpu(tuple(target.shape), target.stride(), torch.bool)
             if host(block.options.backend).draw_mask(mask, p, kwargs.get("generator")):
                 if block.part:
-                    block.part.balance += mask.numel() * SECONDS_SAVED_PER_DRAW
+                    block.part.saved += mask.numel() * SECONDS_SAVED_PER_DRAW
                 return self.copy.run(block, (target, mask), {})
         return self.fall_back(block, args, kwargs, reason or Refusal.RANDOM_STREAM)
 

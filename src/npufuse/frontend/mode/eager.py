@@ -13,6 +13,7 @@ from npufuse.backends.devices import ACCELERATORS
 from npufuse.frontend.mode import foreign
 from npufuse.frontend.mode.block import Block
 from npufuse.frontend.mode.guard import guard
+from npufuse.frontend.mode.parts import device_seconds
 from npufuse.frontend.mode.queue import queue
 from npufuse.lowering import registry
 from npufuse.lowering.key import PLAIN
@@ -87,6 +88,10 @@ class Eager:
         report = block.report
         report.charge((self.label, reason, user_line() if block.tracks_lines else None), perf_counter() - start)
         report.ops_eager += weight
+        if block.has_streams and block.part and block.costs:
+            every = (*args, *result) if type(result) is tuple else (*args, result)
+            operands = [(each.shape, each.itemsize) for each in every if type(each) in PLAIN and not each.is_nested]
+            block.part.device += device_seconds(self.label, operands, block.costs)
         return result
 
     def accesses(self, args: tuple, kwargs: Kwargs) -> tuple[tuple, Any]:

@@ -1,151 +1,121 @@
-"""Decides in which parts of a program the mode is worth its price.
+"""Decides in which parts of a program the mode is worth what it costs the host.
 
-Any dispatch mode more than doubles the host's time for an op. So each part of a program (a block, a module call, a
-backward pass, an optimizer step) keeps an account: what its kernels saved, less what the mode cost. A part that loses
-steps aside, which is to say that it runs with no mode on, and is tried again now and then. The account is made of
-counts and constants, so a program takes the same decisions on every run.
+A part is a block, or a module call, backward pass, optimizer step or the like in one. Its gain is the time that its
+kernels save, plus a price for the memory that they save, less the time that the mode adds. Where a device runs beside
+the host, a call takes the longer of their two times. After a trial, a part has the mode on or off as the code around it
+does, unless the other choice gains more than a switch costs. No clock is read, so every run decides alike.
 """
 
-from collections.abc import Hashable
-from math import ceil
-from typing import Any
+from collections.abc import Hashable, Sequence
+from math import prod, sqrt
+from weakref import ref
 
 from npufuse.graph.calls import Call
+from npufuse.ir.costs import Costs
+from npufuse.report import is_vendor_op
+from npufuse.runtime.plan import Plan
 
-# The host's seconds, on the machine of `CpuBackend.costs`. Only their ratios to those matter. They are those of whole
-# models, where the kernels between two ops evict the interpreter from the cache, and so about twice a tight loop's.
-EAGER_OP = 4e-6  # For an op with no mode on.
-SEEN_OP = 1e-5  # What the mode adds to that.
-CAPTURED_CALL = 1.4e-5  # What capture adds in turn,
-CAPTURED_BUFFER = 2e-6  # and for each of the call's buffers.
-FLUSH = 8e-5
-CUT = 1.5e-4  # To change the mode while calls are pending: a flush, and the fusion that is lost across it.
-GUARDS = 2.5e-4  # To install and remove them.
-HOOKS = 1e-4  # Likewise for those that tell of parts.
+# The host's seconds in whole models, where the kernels between two ops evict the interpreter from the cache.
+SEEN_OP = 1e-5  # What the mode adds to any op.
+CAPTURED_OPERAND = 6e-6  # What capturing a call adds, for each of its tensors.
+FLUSH = 1.2e-4  # Also the price of switching the mode.
+MEMORY_PASSES = 16  # A byte that is not kept for the backward pass is worth this many passes over it.
 
-CALLS_PER_VERDICT = 3
-LOOK_SHARE = 0.006  # Of the time of a part that has stepped aside, what goes to trying it again,
-GLANCE_SHARE = 0.005  # and what goes to watching it for new parts.
-MIN_WAIT, MAX_WAIT, MAX_GLANCE_PERIOD = 16, 1024, 32  # In calls.
-MAX_CHILDREN = 1024
+TRIAL_CALLS = 3  # A new part has the mode on for so many calls.
+RECENT_CALLS = 16  # An account is of about so many, and a block whose parts all follow it looks at them as rarely.
+RETRY_CALLS = 256  # A part that has stepped aside is tried again once in so many.
+MAX_PARTS = 1024
 
 
 class Part:
-    """One part of a program at one class of sizes. It holds the parts that are called from it."""
+    """One part of a program at one class of sizes, with its account of the recent calls that had the mode on."""
 
-    def __init__(self, name: str, entry_seconds: float = 0.0) -> None:
+    def __init__(self, name: str, is_leaf: bool = False) -> None:
         self.name = name
-        self.entry_seconds = entry_seconds  # The fixed cost of a call in which anything fuses.
-        self.children: dict[Hashable, Part] = {}
+        self.is_leaf = is_leaf  # All that it calls belongs to it.
+        self.children: dict[Hashable, Part] = {}  # A block's parts, or a function's blocks.
+        self.owner: ref[object] | None = None  # Its module, since the key holds only an `id`.
         self.holds_blocks = False  # Other blocks or compiled graphs have run in it, and report to its block.
-        self.hides_sizes = False  # Its arguments say little of its work, so it watches its children even when idle.
-        self.owner: Any = None  # A weak reference to its module or optimizer, since the key holds only an `id`.
-
-        # The account, of the calls in which the mode was on. It leaves out the children's ops.
+        self.slowest_op: tuple[str, float] | None = None  # Left to PyTorch in its last trial, with its seconds.
+        self.trials = TRIAL_CALLS
+        self.calls_off = 0  # In a row.
+        self.quiet_calls = 0  # For so many more calls, a block need not tell its parts apart.
         self.calls = 0.0
-        self.ops = 0.0
-        self.balance = 0.0  # The seconds that its kernels saved, less those that capturing and flushing took.
-        self.traffic_seconds = 0.0  # What eager would have needed for the bytes of its captured calls.
-        self.pending_seconds = 0.0  # The same for those that are pending. Until they run, it all counts as saved.
-        self.visits = 0.0  # How often it was called during the calls in its parent's account.
-        self._calls_until_verdict = CALLS_PER_VERDICT
+        self.added = self.saved = 0.0  # The seconds that the mode added on the host, and that kernels saved.
+        self.host = self.device = 0.0  # Eager's seconds, which are counted only where the two overlap.
+        self.bonus = 0.0  # For memory saved, and for the switches that its parts are spared.
 
-        # The verdict. Seconds are for one call, children included.
-        self.advantage = 0.0  # Of having the mode on for its own ops.
-        self.saving = 0.0  # If it and its children each take the better choice.
-        self.eager_seconds = 0.0  # A lower bound.
-        self.look_seconds = 0.0  # What is lost by having the mode on, for one call of it and of each child.
-        self.is_idle = False  # Nothing in it is worth fusing, so its children need not be told apart either.
-        self._glance_period = 1
-        self.wait = 0  # For this many more calls it steps aside.
-
-    def child(self, key: Hashable, name: str, entry_seconds: float = 0.0) -> "Part":
-        """Adds a part that was not known."""
-        if len(self.children) >= MAX_CHILDREN:
-            del self.children[next(iter(self.children))]
-        self.children[key] = part = Part(name, entry_seconds)
+    def child(self, key: Hashable, name: str, is_leaf: bool = False, owner: object = None) -> "Part":
+        part = self.children.get(key)
+        if part is None or (part.owner and part.owner() is not owner):
+            if len(self.children) >= MAX_PARTS:
+                del self.children[next(iter(self.children))]
+            self.children[key] = part = Part(name, is_leaf)
+            part.owner = None if owner is None else ref(owner)
         return part
 
-    def begin(self) -> bool:
-        """Counts a call, and says whether the mode is to be on for it."""
-        if self._calls_until_verdict <= 0:
-            self._judge()
-        if self.wait:
-            self.wait -= 1
-            return False
-        if self.is_idle:
-            self._wake()
-        self.calls += 1
-        self._calls_until_verdict -= 1
-        return True
+    def gain(self, switch: float = 0.0) -> float:
+        """In seconds for each call, if the host also spends `switch` seconds on it."""
+        added = self.added + switch * self.calls
+        if self.device:
+            seconds = max(self.host, self.device) - max(self.host + added, self.device - self.saved)
+        else:
+            seconds = self.saved - added
+        return (seconds + self.bonus) / (self.calls or 1)
 
-    @property
-    def expects_children(self) -> bool:
-        """A block that has called no part so far looks for one only in the first call of each verdict."""
-        return bool(self.children) or self.calls <= 1 or self._calls_until_verdict == CALLS_PER_VERDICT - 1
-
-    @property
-    def is_glanced_at(self) -> bool:
-        """Whether this call of an idle block watches for parts that it has not met, such as one with larger inputs."""
-        return bool(self.children) and self.wait % self._glance_period == 0
+    def wants_mode(self, is_on_around: bool) -> bool:
+        return self.trials > 0 or (self.gain() > -FLUSH if is_on_around else self.gain(FLUSH) > 0)
 
     def skips_block(self) -> bool:
-        """Counts a call of an idle block and returns True, if that call needs no block at all."""
-        if not (self.is_idle and self.wait) or self.holds_blocks:
-            return False
-        if self.children and (self.wait - 1) % self._glance_period == 0:
-            return False
-        self.wait -= 1
-        return True
+        """Whether the next call of a block has nothing to do."""
+        return bool(self.calls_off and self.quiet_calls) and not (self.holds_blocks or self.wants_mode(False))
 
-    def _judge(self) -> None:
-        calls = max(self.calls, 1.0)
-        own = (self.balance + self.pending_seconds - self.ops * SEEN_OP) / calls
-        self.advantage, self.saving, self.look_seconds = own, 0.0, max(-own, 0.0) + self.entry_seconds
-        self.eager_seconds = (self.ops * EAGER_OP + self.traffic_seconds) / calls
-        for child in list(self.children.values()):
-            if child.calls and child._calls_until_verdict < CALLS_PER_VERDICT:
-                child._judge()
-            rate = child.visits / calls
-            # A child that would rather go the other way can, for the price of a cut.
-            self.advantage += rate * min(max(child.advantage, -CUT), CUT)
-            self.saving += rate * (child.saving - min(max(child.advantage, 0.0), CUT))
-            self.eager_seconds += rate * child.eager_seconds
-            self.look_seconds += min(rate, 1.0) * child.look_seconds
-        self.saving += max(self.advantage, 0.0)
-        self.is_idle = self.saving <= self.entry_seconds
-
-        if self.is_idle or self.advantage <= 0:
-            seconds = max(self.eager_seconds, EAGER_OP)
-            self.wait = min(max(ceil(self.look_seconds / LOOK_SHARE / seconds), MIN_WAIT), MAX_WAIT)
-            self._glance_period = min(ceil(HOOKS / GLANCE_SHARE / seconds), MAX_GLANCE_PERIOD)
-            self._calls_until_verdict = 1
-            self._fade(0.0)
+    def count(self, is_on: bool) -> None:
+        """Notes a call that begins."""
+        if is_on != (not self.calls_off):
+            self.quiet_calls = 0
+        if is_on:
+            self._fade(0.0 if self.calls_off >= RETRY_CALLS else 1 - 1 / RECENT_CALLS)
+            self.calls, self.trials, self.calls_off = self.calls + 1, max(self.trials - 1, 0), 0
         else:
-            self._calls_until_verdict = CALLS_PER_VERDICT
-            self._fade(0.5)  # A large gain in one call makes up for small losses in the next ones.
+            self.calls_off += 1
+            self.trials = int(self.calls_off >= RETRY_CALLS)
 
     def _fade(self, weight: float) -> None:
         self.calls *= weight
-        self.ops *= weight
-        self.balance *= weight
-        self.traffic_seconds *= weight
-        for child in list(self.children.values()):
-            child.visits *= weight
-
-    def _wake(self) -> None:
-        """The children's waits did not run down while it was idle, so they are tried with it."""
-        self.is_idle, self.wait = False, 0
-        for child in list(self.children.values()):
-            child._wake()
+        self.added *= weight
+        self.saved *= weight
+        self.host *= weight
+        self.device *= weight
+        self.bonus *= weight
 
 
-def credit(calls: list[Call], saved_seconds: float) -> None:
-    """Shares out what a flush saved among the parts that its calls came from, by the calls' traffic."""
-    share = (saved_seconds - FLUSH) / max(sum([call.signature.traffic_seconds for call in calls]), 1e-12)
+def credit(calls: list[Call], plan: Plan | None) -> None:
+    """Shares out what a flush cost and saved among the parts that its calls came from, by the calls' traffic."""
+    device = calls[0].context.device
+    costs, added, saved = device.backend.costs, FLUSH, 0.0
+    if plan:  # Starting a kernel is the host's work.
+        eager_starts, starts = costs.eager_op * len(calls), costs.launch * len(plan.schedule.steps)
+        added += starts - eager_starts
+        saved = plan.eager_seconds - eager_starts - costs.kernel_slowness * (plan.seconds - starts)
+    traffic = sum([call.signature.traffic for call in calls]) or 1
     for call in calls:
         if part := call.part:
-            traffic_seconds = call.signature.traffic_seconds
-            part.pending_seconds -= traffic_seconds
-            part.traffic_seconds += traffic_seconds
-            part.balance += traffic_seconds * share - CAPTURED_CALL - len(call.buffers) * CAPTURED_BUFFER
+            signature = call.signature
+            part.added += added * signature.traffic / traffic + CAPTURED_OPERAND * len(call.buffers)
+            part.saved += saved * signature.traffic / traffic
+            if device.has_streams:
+                operands = [(view.shape, view.dtype.size) for view in signature.views]
+                part.device += device_seconds(str(signature.op), operands, costs)
+
+
+def device_seconds(op: str, operands: Sequence[tuple[Sequence[int], int]], costs: Costs) -> float:
+    """How long eager's kernel runs, from the shape and the item size of each of its tensors."""
+    sizes = sorted([(prod(shape), itemsize) for shape, itemsize in operands], reverse=True)
+    seconds = costs.seconds(sum([numel * itemsize for numel, itemsize in sizes]), 0)
+    if len(sizes) < 3 or not is_vendor_op(op):
+        return seconds
+    # Matrices of MK, KN and MN elements take MKN steps. For a batch of them, or attention, the second bound is nearer.
+    (first, itemsize), (second, _), (third, _) = sizes[:3]
+    steps = min(sqrt(first * second * third), first * max([side for shape, _ in operands for side in shape], default=1))
+    return max(seconds, steps * costs.multiply_add * (itemsize / 2) ** 2)

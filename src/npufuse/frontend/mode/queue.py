@@ -299,7 +299,7 @@ class Queue:
                     mark(storage, WRITTEN)
         self._release(batch.slots if self.graph.calls else list(self.buffers.values()))
         if not batch.context.options.fuses_all:
-            parts.credit(batch.calls, outcome.saved_seconds)
+            parts.credit(batch.calls, outcome.plan)
         if outcome.error:
             raise outcome.error
 
