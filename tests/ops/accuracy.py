@@ -16,6 +16,7 @@ ELEMENTARY = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "e
 ELEMENTARY += ("asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
 BOUNDS = dict.fromkeys(ELEMENTARY, SLACK_ULP) | {"sqrt": 0.5}
 COMPOSITE_RANGE = 4
+_COLUMNS = 3  # Of ops, side by side in the table.
 _RUN = 2**19  # This many neighbouring float32 values make a sixteenth of a binade.
 
 
@@ -103,11 +104,19 @@ def main():
     parser.add_argument("--samples", type=int, default=256, help="float32 values in each sixteenth of a binade")
     samples = parser.parse_args().samples
     tables, differing = zip(*(measure(dtype, samples) for dtype in DTYPES), strict=True)
-    listed = set().union(*differing)
-    print("| Op | float32 | eager | float16 | eager | bfloat16 | eager |\n|---|--:|--:|--:|--:|--:|--:|")
-    for label in sorted(listed, key=lambda label: (label not in BOUNDS, label)):
-        print(f"| `{label}` |", " | ".join(_cell(error) for table in tables for error in table[label][:2]), "|")
-    print("\nEqual to eager on every input:", ", ".join(f"`{label}`" for label in sorted(set(tables[0]) - listed)))
+    single, *halves = tables
+    listed = [label for label in set().union(*differing) if single[label].ours != single[label].eager]
+    cells = [
+        f"`{label}` | {_cell(single[label].ours)} | {_cell(single[label].eager)}"
+        for label in sorted(listed, key=lambda label: (label not in BOUNDS, label))
+    ]
+    rows = -(-len(cells) // _COLUMNS)
+    print("| Op | float32 | eager " * _COLUMNS + "|\n" + "|---|--:|--:" * _COLUMNS + "|")
+    for row in range(rows):
+        print("|", " | ".join([*cells[row::rows], " | | "][:_COLUMNS]), "|")
+    bounded = max(table[label].ours for table in halves for label in BOUNDS)
+    further = max(errors.excess for table in halves for errors in table.values())
+    print(f"\nIn 16 bits, the functions are within {bounded:.2f} ulp, and any op at most {further:.2f} beyond eager's.")
     worst = max(errors.excess for table in tables for errors in table.values())
     broken = [item for table in tables for item in table.items() if not item[1].meets_contract(item[0])]
     print(f"At most {worst:.2f} ulp further from float64 than eager. Outside the contract: {broken or 'nothing'}")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ops import calls, fitting
+from ops import accuracy, calls, fitting
 from ops.calls import Scene, attempt, batch_of, fused_forms, plain_numbers
 from ops.oracle import assert_as_eager, fused, is_close, leaves, same, same_bits
 
@@ -31,13 +31,15 @@ def named(backend):
 
 
 def pointwise_forms(backend, dtype):
-    """An op such as `sin` casts integers and runs its float formula, so two such ops stand for all of them."""
-    return [
-        form
-        for form in fused_forms(backend, dtype)
-        if form.declaration.is_pointwise
-        and (str(dtype).removeprefix("torch.") in form.declaration.dtypes or name_of(form.op) in ("div", "sqrt"))
-    ]
+    """Leaves out the ops that would only compile their float32 formula again, with a cast before or after it."""
+
+    def is_new(form):
+        name = name_of(form.op)
+        if dtype.is_floating_point:  # test_accuracy.py gives these every 16-bit value.
+            return dtype.itemsize > 2 or name not in (*accuracy.ELEMENTARY, "lgamma", "digamma", "polygamma")
+        return str(dtype).removeprefix("torch.") in form.declaration.dtypes or name in ("div", "sqrt")
+
+    return [form for form in fused_forms(backend, dtype) if form.declaration.is_pointwise and is_new(form)]
 
 
 class Extremes(Scene):

@@ -1,6 +1,7 @@
 """The special functions that probability distributions use: the gamma family, erfinv, logit and the entropy terms."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -122,19 +123,29 @@ def polygamma(order: ValueLike, x: Value) -> Value:
     return _trigamma(x) if order else digamma(x)
 
 
+@cache
+def _erfinv_recurrence(n: int) -> float:
+    earlier = _erfinv_recurrence
+    return sum(earlier(k) * earlier(n - 1 - k) / ((k + 1) * (2 * k + 1)) for k in range(n)) if n else 1.0
+
+
+def _erfinv_taylor(n: int) -> float:
+    """Of erfinv(x) / x, in powers of x^2."""
+    return _erfinv_recurrence(n) / (2 * n + 1) * (math.sqrt(math.pi) / 2) ** (2 * n + 1)
+
+
 @pointwise(aten.erfinv.default, integers_to_float=True)
 def erfinv(x: Value) -> Value:
-    """Winitzki's estimate has two to three digits, and each of Halley's steps triples them."""
+    """Beyond 1/2, Winitzki's estimate gives two to three digits, and each of Halley's steps triples them."""
     size, shape = abs(x), 0.147
     depth = -f.log((1 - size) * (1 + size))
     middle = f.fma(depth, -0.5, 2 / (math.pi * shape))
-    root = f.sqrt(f.fma(middle, middle, depth * (1 / shape)))
-    y = f.where(size < 0.125, size * (math.sqrt(math.pi) / 2), f.sqrt(root - middle))
+    y = f.sqrt(f.sqrt(f.fma(middle, middle, depth * (1 / shape))) - middle)
     for _ in range(PRECISION[x.dtype] // 24):
-        miss = f.where(size < 0.5, f.erf(y) - size, (1 - size) - f.erfc(y))
-        step = miss * f.exp(y * y) * (math.sqrt(math.pi) / 2)
+        step = ((1 - size) - f.erfc(y)) * f.exp(y * y) * (math.sqrt(math.pi) / 2)
         y = y - step / f.fma(y, step, 1)
-    return f.copysign(f.where(size == 1, math.inf, y), x)
+    far = f.copysign(f.where(size == 1, math.inf, y), x)
+    return f.where(size < 0.5, x * series(x * x, _erfinv_taylor, 0, 0.25), far)
 
 
 def _logit_bounds(eps: Value, dtype: DType) -> tuple[Value, Value]:
