@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+from collections import Counter
 from pathlib import Path
 
 import npufuse
@@ -58,3 +59,9 @@ def test_there_is_no_cycle():
 def test_the_ir_and_the_scheduler_know_nothing_of_torch():
     paths = [path for name, path in MODULES.items() if name.split(".")[0] in ("ir", "schedule", "formula", "report")]
     assert paths and not [name for path in paths for name in imports(path) if name.startswith("torch")]
+
+
+def test_no_type_name_is_defined_twice():
+    trees = [ast.parse(path.read_text()) for path in MODULES.values()]
+    names = Counter(node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    assert {name for name, count in names.items() if count > 1} <= {"Call", "Operand", "Step", "Trace"}

@@ -12,6 +12,7 @@ import npufuse
 from npufuse import Refusal
 from npufuse.backends.base import ShortageError
 from npufuse.backends.cpu.backend import CpuBackend, CpuProgram
+from npufuse.backends.devices import Host
 from npufuse.runtime import flush, gemm
 from npufuse.runtime.memory import Memory
 
@@ -72,6 +73,14 @@ def test_vendor_op_that_fails_is_not_tried_again(monkeypatch):
     results = flushed(RuntimeError)
     assert (list(map(is_lost, results)), multiply.call_count) == ([False, False, True, True], 1)
     torch.testing.assert_close(results[:2], program(*operands())[:2])
+
+
+@pytest.mark.parametrize(("error", "spared"), [(RuntimeError, 0), (torch.OutOfMemoryError, 2)])
+def test_a_queued_devices_error_loses_the_whole_flush_unless_it_is_a_lack_of_memory(monkeypatch, error, spared):
+    """Such a device reports a failure at some later call, and has dropped the ops in between."""
+    monkeypatch.setattr(Host, "has_streams", True)
+    monkeypatch.setattr(gemm, "multiply", mock.Mock(side_effect=error))
+    assert list(map(is_lost, flushed(error))) == [False] * spared + [True] * (4 - spared)
 
 
 def test_launch_that_fails_loses_its_stores(monkeypatch):

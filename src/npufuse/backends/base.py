@@ -27,7 +27,7 @@ class ShortageError(BuildError):
     """Memory or processes ran short during a build, which may well succeed later."""
 
 
-class Program(Protocol):
+class LoadedKernel(Protocol):
     """A kernel that is built and loaded."""
 
     @property
@@ -55,11 +55,11 @@ class Backend(Protocol):
     def render(self, kernel: Kernel) -> str:
         """The kernel's source text."""
 
-    def build(self, kernel: Kernel) -> Program:
+    def build(self, kernel: Kernel) -> LoadedKernel:
         """Compiles the kernel or finds it on disk, or raises `BuildError`. Several threads may call this at once."""
 
 
-class CubeProgram(Protocol):
+class LoadedCubeKernel(Protocol):
     @property
     def compiled(self) -> bool: ...
 
@@ -75,7 +75,7 @@ class Cube(Protocol):
 
     def render(self, kernel: CubeKernel) -> str: ...
 
-    def build(self, kernel: CubeKernel) -> CubeProgram: ...
+    def build(self, kernel: CubeKernel) -> LoadedCubeKernel: ...
 
 
 class Driver(Protocol):

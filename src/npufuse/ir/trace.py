@@ -15,7 +15,7 @@ from npufuse.ir.view import IOTA, Shape, View, contiguous_strides
 from npufuse.refusal import Refusal, Refused
 
 
-class IndexCheck(NamedTuple):
+class IndexRange(NamedTuple):
     """Each element of an argument is at least `low` and below `high`, or is `ignored`. Else PyTorch gets the call."""
 
     view: View
@@ -33,7 +33,7 @@ class Trace:
         self.arrays: list[Array] = []
         self.nodes: list[Node] = []
         self.scalars: list[float] = []
-        self.index_checks: list[IndexCheck] = []
+        self.index_checks: list[IndexRange] = []
         self.target: Array | None = None  # Where an in-place or out= call wants its result.
 
     def array(self, shape: Shape, dtype: DType, strides: Shape | None = None) -> Array:
@@ -82,7 +82,7 @@ class Trace:
         return self.take(table, sum(terms[1:], terms[0]), reach)
 
     def check_indices(self, indices: Array, low: int, high: float, ignored: Scalar | int | None = None) -> None:
-        self.index_checks.append(IndexCheck(indices.view, low, high, ignored))
+        self.index_checks.append(IndexRange(indices.view, low, high, ignored))
 
     def write(self, target: Array, value: Value) -> Array:
         if value.shape != target.shape and broadcast(value.shape, target.shape) != target.shape:

@@ -17,7 +17,7 @@ _LISTS = {"List[Tensor]": "Tensor", "List[number]": "number"}
 Results = tuple[Array | None, ...]
 
 
-class Foreach(NamedTuple):
+class ForeachForm(NamedTuple):
     """How a foreach op's arguments become those of its member op."""
 
     member: OpOverload
@@ -93,7 +93,7 @@ def _repeat(trace: Trace, earlier: _Lowered, arguments: list[Any]) -> Results:
     return tuple([None if result is None else Array(moved(result.view)) for result in earlier.results])
 
 
-def find(op: OpOverload) -> Foreach | None:
+def find(op: OpOverload) -> ForeachForm | None:
     name, parameters = name_of(op), parameters_of(op)
     if op.namespace != "aten" or not name.startswith(PREFIX) or any(each.is_out for each in parameters):
         return None
@@ -101,7 +101,7 @@ def find(op: OpOverload) -> Foreach | None:
     for member in registry.overloads("aten", _MEMBER_NAMES.get(base, base) + "_" * name.endswith("_")):
         keywords = _match(parameters, parameters_of(member))
         if keywords is not None and registry.find(member):
-            return Foreach(member, parameters, keywords)
+            return ForeachForm(member, parameters, keywords)
     return None
 
 
@@ -117,7 +117,7 @@ def _match(listed: tuple[Parameter, ...], single: tuple[Parameter, ...]) -> tupl
     return tuple(partner.name if partner.is_keyword else None for _, partner in pairs)
 
 
-def forms() -> Iterator[tuple[OpOverload, Foreach]]:
+def forms() -> Iterator[tuple[OpOverload, ForeachForm]]:
     """Every foreach overload that is fused."""
     bases = {registry.functional_name(name) for name in registry.names()} | set(_MEMBER_NAMES)
     for name in sorted(PREFIX + base + suffix for base in bases for suffix in ("", "_")):

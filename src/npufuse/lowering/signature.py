@@ -11,11 +11,11 @@ import torch
 from npufuse.backends.devices import declare_accelerator_ops, device_for
 from npufuse.backends.interpreter import TORCH_DTYPES
 from npufuse.ir.expr import Array, Scalar
-from npufuse.ir.trace import IndexCheck
+from npufuse.ir.trace import IndexRange
 from npufuse.ir.view import View, may_overlap, may_overlap_itself
 from npufuse.lowering import foreach, gates, probe, registry
 from npufuse.lowering.conform import DeviceTrace
-from npufuse.lowering.foreach import Foreach
+from npufuse.lowering.foreach import ForeachForm
 from npufuse.lowering.infer import from_torch, is_contiguous, require
 from npufuse.lowering.key import CPU, NumberClass, TensorEntry, decode
 from npufuse.lowering.options import Options
@@ -54,7 +54,7 @@ class Bounds(NamedTuple):
 class Operator:
     """An overload that has a lowering. A foreach op has its member's, and `members` says how to split its arguments."""
 
-    def __init__(self, op: OpOverload, form: OpForm, members: Foreach | None = None) -> None:
+    def __init__(self, op: OpOverload, form: OpForm, members: ForeachForm | None = None) -> None:
         self.op, self.name, self.form, self.members = op, name_of(op), form, members
 
 
@@ -130,7 +130,7 @@ class Signature:
                     return False
         return True
 
-    def _locate(self, check: IndexCheck) -> Bounds:
+    def _locate(self, check: IndexRange) -> Bounds:
         buffers = [array.view.buffer if isinstance(array, Array) else None for array in self.tensors]
         return Bounds(buffers.index(check.view.buffer), check.low, check.high, check.ignored)
 

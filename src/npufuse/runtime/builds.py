@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from npufuse import forks
-from npufuse.backends.base import Backend, BuildError, Program, ShortageError
+from npufuse.backends.base import Backend, BuildError, LoadedKernel, ShortageError
 from npufuse.ir.kernel import Kernel
 from npufuse.report import Report
 from npufuse.runtime import logs
@@ -38,7 +38,7 @@ class Build:
 
     def __init__(self, backend: Backend, kernel: Kernel) -> None:
         self._backend, self._build = backend, partial(backend.build, kernel)
-        self.program: Program | None = None
+        self.program: LoadedKernel | None = None
         self.error: BaseException | None = None
         self._is_counted = False
         self._delay = 1

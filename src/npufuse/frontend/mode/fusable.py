@@ -162,7 +162,7 @@ def _context(block: Block, signature: Signature, tensors: list[torch.Tensor], nu
 class Foreach(Fusable):
     """A foreach op. It is one call, unless a member is refused: then each member goes its own way."""
 
-    def __init__(self, operator: Operator, members: foreach.Foreach) -> None:
+    def __init__(self, operator: Operator, members: foreach.ForeachForm) -> None:
         super().__init__(operator)
         self.members = members
         self.member = Fusable(Operator(members.member, operator.form))
