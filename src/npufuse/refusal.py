@@ -57,7 +57,7 @@ class Flush(StrEnum):
     ASIDE = "a part of the program that runs with no mode began, or one that fuses ended"
     INDEX_CHECK = "pending indices had to be checked, so that a bad one raises at the call"
     QUEUE_FULL = "the queue reached its limit of calls"
-    MEMORY = "the queue was keeping too much freed memory alive"
+    MEMORY = "pending calls were keeping too much memory alive"
 
     __hash__ = str.__hash__
 

@@ -94,6 +94,9 @@ class Settings:
     only_ops: frozenset[str] | None = _option(
         None, _words_or_none, "The only ops to fuse, named as in `disable_ops`. An op in both is disabled."
     )
+    recompute: bool = _option(
+        True, switch, "Keeps no result for the backward pass that this can compute again cheaply. `False` keeps all."
+    )
     verify: bool = _option(
         False, switch, "Checks every flush against eager, and raises `VerificationError` at the first difference."
     )

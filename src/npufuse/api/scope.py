@@ -72,6 +72,8 @@ def leave(block: Block) -> None:
         if not block.has_ended:
             block.has_ended = True
             _flush(blocks)
+            if queue.watched and block.may_fuse:
+                queue.review_dropped()
     finally:
         with HeldSignals() if block.may_fuse or block in hooks.users or len(blocks) > 1 else _NO_CHANGE:
             position = blocks.index(block)
@@ -89,7 +91,7 @@ def leave(block: Block) -> None:
 
 
 def _flush(blocks: list[Block]) -> None:
-    if queue.buffers:
+    if queue.buffers or queue.watched:
         queue.flush_contexts({context for block in blocks for context in block.contexts.values()}, Flush.BLOCK)
 
 

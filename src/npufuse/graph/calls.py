@@ -15,16 +15,28 @@ from npufuse.report import Report
 class Context:
     """Where calls were made. Only calls of one context can share a kernel."""
 
-    __slots__ = ("device", "options", "report", "stream")
+    __slots__ = ("afterwards", "device", "options", "report", "stream")
 
     def __init__(self, options: Options, report: Report, device: Device, stream: Hashable) -> None:
         self.options, self.report, self.device, self.stream = options, report, device, stream
+        self.afterwards: Context | None = None  # Where its dropped results are computed for code outside any block.
 
 
 class Buffer:
     """A storage that pending calls read or write."""
 
-    __slots__ = ("address", "base", "calls", "context", "held", "is_written", "nbytes", "storage")
+    __slots__ = (
+        "__weakref__",
+        "address",
+        "base",
+        "calls",
+        "context",
+        "held",
+        "is_written",
+        "nbytes",
+        "recipe",
+        "storage",
+    )
 
     def __init__(
         self,
@@ -32,7 +44,7 @@ class Buffer:
         held: torch.UntypedStorage | None,
         base: int,
         nbytes: int,
-        context: Context,
+        context: Context | None,
         address: int = 0,
     ) -> None:
         self.storage = storage
@@ -42,6 +54,7 @@ class Buffer:
         self.address = address  # Of an input, where it is known.
         self.context: Context | None = context  # None if calls of several contexts read it.
         self.is_written = held is None
+        self.recipe: Any = None  # If it is a dropped result that is being computed again, and unchanged.
         self.calls: dict[Call, None] = {}
 
 
@@ -54,7 +67,18 @@ class Account(Protocol):
 
 
 class Call:
-    __slots__ = ("buffers", "context", "line", "numbers", "offsets", "order", "part", "signature", "weight")
+    __slots__ = (
+        "buffers",
+        "context",
+        "is_tracked",
+        "line",
+        "numbers",
+        "offsets",
+        "order",
+        "part",
+        "signature",
+        "weight",
+    )
 
     def __init__(
         self, signature: Signature, numbers: list[Any], context: Context, weight: int, line: str | None
@@ -63,5 +87,6 @@ class Call:
         self.weight = weight  # The aten calls that it stands for: the members of a foreach call are one together.
         self.buffers: list[Buffer] = []  # One for each of the signature's views.
         self.offsets: tuple[tuple[int, int], ...] = ()  # Each view that is not at its buffer's base, and by how much.
+        self.is_tracked = False  # Autograd may have saved its operands and results.
         self.order = 0  # It counts from 1 once the call is pending.
         self.part: Account | None = None  # That of the part of the program that made the call, if parts are judged.

@@ -71,6 +71,11 @@ class Signature:
     A foreach call is one signature, whose trace holds the nodes of each member in turn.
     """
 
+    # These are set only on the copies that `recomputation` derives, which no op of PyTorch's matches.
+    recomputation: Any = None
+    is_repeat = False
+    in_pytorch: "Signature | None" = None  # The copy that repeats this call in PyTorch's kernel, once it is needed.
+
     def __init__(self, operator: Operator, options: Options, keywords: tuple[str, ...], entries: list[Any]) -> None:
         form = operator.form
         self.op, self.name, self.is_pointwise = operator.op, operator.name, form.declaration.is_pointwise
@@ -112,6 +117,8 @@ class Signature:
         self.overlap_checks = self._find_overlap_checks(members)
 
         self.node_count = len(trace.nodes)
+        self.is_vendor = form.declaration.is_vendor
+        self.result_bytes = sum([view.traffic for view in self.stores])
         numel = max([*(prod(node.store.shape) for node in trace.nodes), *(each.view.numel for each in self.outputs)])
         self.is_small = numel < (backend.min_numel if options.min_numel is None else options.min_numel)
 

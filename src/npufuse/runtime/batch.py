@@ -1,6 +1,6 @@
 """The calls of one flush, with their memory."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -27,8 +27,8 @@ class Batch:
         "start",
     )
 
-    def __init__(self, calls: list[Call]) -> None:
-        """The calls share a context, and are in the order in which they were made."""
+    def __init__(self, calls: list[Call], overrides: Mapping[Buffer, Any] | None = None) -> None:
+        """The calls share a context, oldest first. `overrides` gives some results another storage, or None."""
         self.start = perf_counter()
         self.calls, self.context = calls, calls[0].context
         self.plan: Plan | None = None  # `flush.prepare` sets this or the next.
@@ -49,7 +49,7 @@ class Batch:
         storages, bases = {}, {}
         self.fresh: dict[int, int] = {}  # The size of each slot that is a call's result.
         for buffer, slot in slots.items():
-            storage = buffer.storage()
+            storage = overrides[buffer] if overrides and buffer in overrides else buffer.storage()
             if buffer.held is None:
                 self.fresh[slot] = buffer.nbytes
             if storage is not None:

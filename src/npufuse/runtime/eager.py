@@ -43,7 +43,7 @@ def run_each(batch: Batch, failures: Failures) -> Iterator[Call]:
 
 def run_eagerly(call: Call, places: Places, memory: Memory) -> None:
     signature = call.signature
-    if torch.get_default_dtype() is not signature.default_dtype:
+    if signature.recomputation or torch.get_default_dtype() is not signature.default_dtype:
         return _run_formula(call, places, memory)
     try:
         results = call_op(call, places, memory, lambda tensor: tensor)

@@ -21,7 +21,13 @@ def unfused_node(signature: Signature) -> Vendor | None:
     """None if PyTorch would compute a large result elsewhere and copy it, or if the call is the vendor's anyway."""
     arrays = [tensor for tensor in signature.tensors if isinstance(tensor, Array)]
     is_ours = not any(isinstance(node, Vendor) for node in signature.trace.nodes)
-    if not is_ours or len(signature.stores) != 1 or signature.returns_tuple or len(arrays) != len(signature.uses):
+    if (
+        signature.recomputation
+        or not is_ours
+        or len(signature.stores) != 1
+        or signature.returns_tuple
+        or len(arrays) != len(signature.uses)
+    ):
         return None
     loads, store = tuple(use.view for use in signature.uses), signature.stores[0]
     if signature.op in _COPIES:

@@ -58,6 +58,11 @@ def _references_when_unheld() -> int:
 storage_at: Callable[[int], Storage] = Storage._new_with_weak_ptr  # type: ignore[assignment]  # From a `StorageImpl*`.
 
 
+def has_memory(storage: Storage) -> bool:
+    start = storage._cdata + 8 * _DATA
+    return memory[start : start + 8] != bytes(8)
+
+
 def extent_of(storage: Storage) -> range:
     """The addresses of its bytes. Unlike `data_ptr`, it ignores any mark."""
     start = _Words.from_address(storage._cdata)[_DATA]
@@ -69,6 +74,11 @@ def swap_memory(one: Storage, other: Storage) -> None:
     first, second = _Words.from_address(one._cdata), _Words.from_address(other._cdata)
     place = slice(_DATA, _CONTEXT + 1)
     first[place], second[place] = second[place], first[place]
+
+
+def free_memory(storage: Storage) -> None:
+    """It keeps its size, so that views of it can still be made."""
+    swap_memory(storage, Storage(0, device="cpu"))
 
 
 class Origin(Enum):

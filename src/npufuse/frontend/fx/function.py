@@ -45,7 +45,7 @@ class CompiledFunction:
             results,
             gradients,
             {inputs[at] for at in trace.parameters},
-            getattr(caller.options, "recompute", True),
+            caller.options.recompute,
         )
         saved = sorted(partition.saved, key=is_tensor)
         calls = [node for node in graph.nodes if not node.meta.get(IS_BACKWARD) and node not in floats]

@@ -41,6 +41,7 @@ class Block:
         self.has_parts = False  # It has met one in this call.
         self.may_fuse = False  # It has the wrappers in place.
         self.has_ended = False
+        self.last_empty: object = None  # A weak reference to the storage from the last `empty_like`.
         self.ops = self.captured = 0  # The ops that the mode has seen, and those of them that it has put off.
         self.inner_seconds = 0.0  # Of the blocks and compiled graphs within it, which report their own time.
         self._charged = 0, 0, self.start  # The ops, the bytes not kept and the time that parts have been charged.

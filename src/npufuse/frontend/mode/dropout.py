@@ -1,6 +1,7 @@
 """The route of `bernoulli_`, with which dropout draws its mask on the CPU."""
 
 from typing import Any
+from weakref import ref
 
 import torch
 
@@ -8,11 +9,12 @@ from npufuse.backends.devices import host
 from npufuse.frontend.mode.block import Block
 from npufuse.frontend.mode.eager import Eager, Kwargs
 from npufuse.frontend.mode.fusable import Fusable
+from npufuse.frontend.mode.guard import guard
 from npufuse.lowering.infer import is_dense
 from npufuse.lowering.key import PLAIN
 from npufuse.lowering.signature import find_operator
 from npufuse.refusal import Refusal
-from npufuse.torch_private import empty_strided_cpu
+from npufuse.torch_private import empty_strided_cpu, storage_of
 
 OP = torch.ops.aten.bernoulli_.float
 MIN_DRAWS = 8192  # PyTorch draws fewer than this in the time that it takes to save and restore the generator.
@@ -28,8 +30,9 @@ class Bernoulli(Eager):
         super().__init__(OP)
         operator = find_operator(torch.ops.aten.copy_.default)
         assert operator is not None
-        self.copy = Fusable(operator)
-        self.copy.label, operator.name = self.label, self.name
+        self.copy, self.fill = Fusable(operator), Fusable(operator)
+        self.copy.label = self.fill.label = self.label
+        operator.name, self.fill.has_blank_target = self.name, True
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
         target, p = args[0], args[1] if len(args) > 1 else 0.5
@@ -39,7 +42,9 @@ class Bernoulli(Eager):
             if host(block.options.backend).draw_mask(mask, p, kwargs.get("generator")):
                 if block.part:
                     block.part.saved += mask.numel() * SECONDS_SAVED_PER_DRAW
-                return self.copy.run(block, (target, mask), {})
+                is_blank = ref(guard.unguarded(storage_of, target)) == block.last_empty
+                block.last_empty = None
+                return (self.fill if is_blank else self.copy).run(block, (target, mask), {})
         return self.fall_back(block, args, kwargs, reason or Refusal.RANDOM_STREAM)
 
 

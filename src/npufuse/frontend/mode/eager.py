@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from time import perf_counter
 from typing import Any
+from weakref import ref
 
 import torch
 
@@ -19,7 +20,7 @@ from npufuse.lowering import registry
 from npufuse.lowering.key import PLAIN
 from npufuse.refusal import Flush, Refusal
 from npufuse.runtime.source_line import user_line
-from npufuse.torch_private import OpOverload, layers, resolve_lazy_signs
+from npufuse.torch_private import OpOverload, layers, resolve_lazy_signs, storage_of
 
 Kwargs = dict[str, Any]
 
@@ -73,7 +74,7 @@ class Eager:
 
     def fall_back(self, block: Block, args: tuple, kwargs: Kwargs, reason: Refusal, weight: int = 1) -> Any:
         call = self.call
-        if queue.buffers:
+        if queue.buffers or queue.watched:
             if self.is_opaque:
                 queue.flush_all(Flush.OPAQUE, self.label)
             elif self.reads:
@@ -131,6 +132,15 @@ class ViewRoute(Eager):
         if first.layout is not _STRIDED or first.is_nested:  # Such a view may read indices or sizes.
             return self.kernel(*args, **kwargs)
         return guard.unguarded(self.method, *args, **kwargs)
+
+
+class EmptyLike(ViewRoute):
+    """Dropout draws into such a tensor, which can then count as a result that need not be stored."""
+
+    def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
+        result = super().run(block, args, kwargs)
+        block.last_empty = ref(storage_of(result)) if type(result) is _Tensor and result.layout is _STRIDED else None
+        return result
 
 
 class Aliasing(Eager):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
+from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
@@ -14,6 +15,7 @@ from npufuse.frontend.mode.eager import Eager, Kwargs
 from npufuse.frontend.mode.guard import guard
 from npufuse.frontend.mode.queue import queue
 from npufuse.graph.calls import Call
+from npufuse.graph.recompute import MIN_BYTES
 from npufuse.ir.expr import broadcast
 from npufuse.lowering import foreach
 from npufuse.lowering.key import PLAIN, describe
@@ -26,9 +28,12 @@ MAX_SMALL_PIECES = 8  # Of a concatenation that is captured although they are sm
 MIN_PIECE_NUMEL = 65536
 
 _TOO_SMALL = Refusal.TOO_SMALL
+_requires_grad = attrgetter("requires_grad")
 
 
 class Fusable(Eager):
+    has_blank_target = False  # What it writes to was allocated just before, and nobody has its address.
+
     def __init__(self, operator: Operator) -> None:
         super().__init__(operator.op)
         self.operator, self.declaration = operator, operator.form.declaration
@@ -39,7 +44,7 @@ class Fusable(Eager):
         if self.joins and not block.options.fuses_all and _are_many_and_small(args[0]):
             return self.fall_back(block, args, kwargs, _TOO_SMALL, weight)
         is_small = block.min_numel and self._is_small(args, block.min_numel)
-        if is_small and not (queue.buffers and self._meets_pending(args, kwargs)):
+        if is_small and not ((queue.buffers or queue.watched) and self._meets_pending(args, kwargs)):
             cost = block.bypassed.get(self)
             if cost is None:
                 return self._first_bypass(block, args, kwargs, weight)
@@ -76,7 +81,7 @@ class Fusable(Eager):
         return not _is_off_host(args[0]) if previous is None else previous.is_cpu
 
     def _meets_pending(self, args: tuple, kwargs: Kwargs) -> bool:
-        return queue.conflicts(*self.accesses(args, kwargs)) != []
+        return queue.conflicts(*self.accesses(args, kwargs)) != {}
 
     def lower(
         self, options: Options, args: tuple, kwargs: Kwargs, conflicts: Callable[[tuple], object] | None
@@ -100,7 +105,11 @@ class Fusable(Eager):
     def _capture(self, block: Block, args: tuple, kwargs: Kwargs, weight: int, meets_pending: bool) -> Any:
         options = block.options
         signature, tensors, numbers = self.lower(options, args, kwargs, None if options.fuses_all else queue.conflicts)
-        if signature.is_small and not meets_pending and not (queue.buffers and self._meets_pending(args, kwargs)):
+        if (
+            signature.is_small
+            and not meets_pending
+            and not ((queue.buffers or queue.watched) and self._meets_pending(args, kwargs))
+        ):
             raise Refused(_TOO_SMALL)
         if signature.index_checks:
             queue.settle([tensors[check.tensor] for check in signature.index_checks], (), Flush.INDEX_CHECK)
@@ -109,7 +118,9 @@ class Fusable(Eager):
         context = block.contexts.get(signature.device) or _context(block, signature, tensors, numbers)
         call = Call(signature, numbers, context, weight, user_line() if block.tracks_lines else None)
         call.part = block.part
-        results = queue.record(call, tensors)
+        if signature.result_bytes >= MIN_BYTES and torch.is_grad_enabled():
+            call.is_tracked = any(map(_requires_grad, tensors))
+        results = queue.record(call, tensors, self.has_blank_target)
         block.captured += 1
         return returned_by(signature, tensors, results)
 

@@ -20,10 +20,12 @@ import torch
 from npufuse import forks
 from npufuse import torch_private as private
 from npufuse.frontend.mode import foreign, mapped_files, parts, side_thread
+from npufuse.frontend.mode.dropped import DroppedResults, Key, new_storage
 from npufuse.frontend.mode.guard import guard
 from npufuse.frontend.mode.interrupts import HeldSignals
 from npufuse.graph.calls import Buffer, Call, Context
 from npufuse.graph.pending import MAX_NODES, CallGraph
+from npufuse.graph.recompute import Choice
 from npufuse.lowering.key import PLAIN
 from npufuse.lowering.signature import Use
 from npufuse.refusal import Flush, Refusal, Refused
@@ -33,6 +35,8 @@ from npufuse.torch_private import address_of, storage_of, storages
 from npufuse.torch_private.storages import BEING_WRITTEN, CLEAR, READ, WRITTEN, Origin, Storage, mark
 
 MAX_ORPHANED_BYTES = 32 << 20  # Of inputs that eager would have freed by now.
+MAX_TRACKED_BYTES = 16 << 20  # Of pending results that autograd may hold. Only a flush can drop those.
+_DIRECT_ACCESS = "a direct access"  # What the report names for a flush that the guard starts.
 
 
 class _FlushFirst(Exception):
@@ -42,6 +46,10 @@ class _FlushFirst(Exception):
         self.buffers, self.reason = buffers, reason
 
 
+class _ClearFirst(Exception):
+    """It carries a storage that is dropped or is read by recipes, and whether the new call writes it."""
+
+
 class Queue:
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -49,46 +57,54 @@ class Queue:
         # An entry stays until its calls have run, so whoever finds none need not take the lock.
         self.buffers: dict[ref[Storage], Buffer] = {}
         self._lost: dict[ref[Storage], str] = {}  # The storages that a failed flush left wrong, each with the cause.
-        self._bytes_until_scan = MAX_ORPHANED_BYTES
+        self._dropped = DroppedResults(self.graph, self.buffers)
+        self.watched = self._dropped.watched
+        self._bytes_until_scan, self._tracked_bytes = MAX_ORPHANED_BYTES, 0
         self._is_flushing = False  # Only the lock's holder can find it set, from a finalizer.
 
-    def record(self, call: Call, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    def record(self, call: Call, tensors: list[torch.Tensor], has_blank_target: bool = False) -> list[torch.Tensor]:
         """Queues the call and returns its unfilled results, or raises `Refused`."""
         graph = self.graph
         while True:
+            first: Callable[[], object] = int  # If a signal's handler has flushed, this only starts again.
             with self.lock:
                 try:
                     flushes = graph.flushes
                     if graph.nodes >= MAX_NODES or self._bytes_until_scan < 0 or self._is_flushing:
                         self._make_room()
-                    results = self._link(call, tensors)
+                    results = self._link(call, tensors, has_blank_target)
                     if graph.commit(call, flushes):
                         return results
-                    buffers: list[Buffer] | None = []  # A signal's handler has flushed, so this only starts again.
-                    reason = Flush.REQUESTED
-                except _FlushFirst as first:
-                    buffers, reason = first.buffers, first.reason
+                except _FlushFirst as error:
+                    first = partial(self.flush, error.buffers, error.reason)
+                except _ClearFirst as error:
+                    first = partial(self._clear, dict([error.args]), call.context)
                 finally:
                     if not call.order:
                         used = call.buffers
                         graph.unlink(call)
                         self._release(used)
-            self.flush(buffers, reason)
+            first()
 
-    def _link(self, call: Call, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _link(self, call: Call, tensors: list[torch.Tensor], has_blank_target: bool) -> list[torch.Tensor]:
         buffers, context, pending, unguarded = call.buffers, call.context, self.buffers, guard.unguarded
+        signature, watched = call.signature, self.watched
         offsets: dict[int, int] = {}
-        for use in call.signature.uses:
+        for use in signature.uses:
             position, itemsize, nbytes, writes, _ = use
             tensor = tensors[position]
             try:
                 key = ref(unguarded(storage_of, tensor))
             except RuntimeError:
                 raise Refused(Refusal.TENSOR_KIND) from None
+            if watched and key in watched and self._dropped.stands_in_the_way(key, writes):
+                raise _ClearFirst(key, writes)
             offset: Any = tensor.storage_offset() * itemsize
             buffer = pending.get(key)
             if buffer is None:
                 buffer, offset = self._admit(tensor, key, offset, use, context)
+                if writes and has_blank_target and nbytes == buffer.nbytes:
+                    buffer.held, buffer.address = None, 0
             if buffer.context is not context:
                 if writes or buffer.is_written:
                     raise _FlushFirst([buffer], Flush.THREAD)
@@ -99,8 +115,13 @@ class Queue:
             if offset + nbytes > buffer.nbytes:
                 raise Refused(Refusal.TENSOR_KIND)
             if writes:
-                buffer.is_written = True
+                buffer.is_written, buffer.recipe = True, None
                 mark(buffer.storage(), WRITTEN)
+        if call.is_tracked and context.options.recompute:
+            if self._tracked_bytes > MAX_TRACKED_BYTES and signature.is_vendor:  # Little fuses across a product.
+                self._tracked_bytes = 0
+                raise _FlushFirst([buffer for buffer in buffers if buffer.is_written], Flush.MEMORY)
+            self._tracked_bytes += signature.result_bytes
         inputs = len(buffers)
         results = self.graph.link(call, offsets)
         for buffer in buffers[inputs:]:
@@ -112,13 +133,15 @@ class Queue:
         self, tensor: torch.Tensor, key: ref[Storage], offset: int, use: Use, context: Context
     ) -> tuple[Buffer, int]:
         """The buffer for an operand whose storage has none, and the operand's offset in it."""
-        is_shown = storages.is_held_in_python(key)  # Its methods do not pass the guard.
+        is_shown = storages.is_held_in_python(key) and key not in self.watched  # Its methods do not pass the guard.
         storage: Any = key()
         if not tensor.is_cpu:
             if not guard.covers(tensor.device) or (owned := foreign.owner_of(storage)) is None:
                 raise Refused(Refusal.SHARED_MEMORY)
             storage, offset = owned[0], offset + owned[1]
-            if buffer := self.buffers.get(key := ref(storage)):
+            if self._dropped.stands_in_the_way(key := ref(storage), use.writes):
+                raise _ClearFirst(key, use.writes)
+            if buffer := self.buffers.get(key):
                 return buffer, offset
         try:
             address, nbytes = address_of(storage), storage.nbytes()
@@ -127,7 +150,7 @@ class Queue:
         if offset + use.nbytes > nbytes or not address:
             raise Refused(Refusal.TENSOR_KIND)
         if is_shown or not foreign.is_private(tensor, storage, use.writes):
-            if aliases := self._overlapping(storage):
+            if aliases := [self.buffers[each] for each in self._overlapping(storage) if each in self.buffers]:
                 raise _FlushFirst(aliases, Flush.HOST_READ)
             if use.writes or (storage := foreign.snapshot(storage, offset, use.nbytes)) is None:
                 raise Refused(Refusal.SHARED_MEMORY)
@@ -138,17 +161,17 @@ class Queue:
         mark(storage, READ)
         return buffer, offset
 
-    def _overlapping(self, storage: Storage) -> list[Buffer]:
-        """The buffers of other storages on this one's memory. Only inputs can have such, and never their own."""
+    def _overlapping(self, storage: Storage) -> list[Key]:
+        """The marked storages on the memory of this one, if it does not own that. Results can have no such alias."""
         origin = storages.origin_of(storage)
         if origin is Origin.ALLOCATED or origin is Origin.LOADED:
             return []
-        known = mapped_files.possible_aliases(storage) if origin is Origin.SLICE else None
-        buffers = list(self.buffers.values()) if known is None else [self.buffers.get(ref(each)) for each in known]
         extent = storages.extent_of(storage)
-        return [
-            b for b in buffers if b and b.address and extent.start < b.address + b.nbytes and b.address < extent.stop
-        ]
+        if origin is Origin.SLICE and (known := mapped_files.possible_aliases(storage)) is not None:
+            return [ref(each) for each in known if mapped_files.overlap(storages.extent_of(each), extent)]
+        places = [(each.storage, each.address, each.nbytes) for each in list(self.buffers.values())]
+        places += [(ref(each.storage), each.address, each.nbytes) for each in self._dropped.sources()]
+        return [key for key, start, nbytes in places if start and extent.start < start + nbytes and start < extent.stop]
 
     def _make_room(self) -> None:
         if self._is_flushing:
@@ -162,38 +185,38 @@ class Queue:
         if sum([buffer.nbytes for buffer in orphans]) > MAX_ORPHANED_BYTES:
             raise _FlushFirst(orphans, Flush.MEMORY)
 
-    def conflicts(self, args: Iterable[Any], written: Collection[int] = ()) -> list[Buffer] | None:
-        """The buffers that stand in the way of reading `args` and of writing those at the positions `written`.
+    def conflicts(self, args: Iterable[Any], written: Collection[int] = ()) -> dict[Key, bool] | None:
+        """The storages not ready for reading `args` and writing those at `written`, with whether each is written.
 
-        None means that any might, because a written tensor keeps its data in other tensors. What such a tensor reads
-        is left to the guard.
+        None means that it cannot tell, because a tensor keeps its data in other tensors. The guard must see to those.
         """
-        found = []
+        found: dict[Key, bool] = {}
         for position, arg in enumerate(args):
             kind = type(arg)
             if kind in PLAIN:
                 try:
-                    buffer = self.buffers.get(ref(guard.unguarded(storage_of, arg)))
+                    key = ref(guard.unguarded(storage_of, arg))
                 except RuntimeError:
-                    if position in written:
-                        return None
-                    continue
-                if buffer is not None and (buffer.is_written or position in written):
-                    found.append(buffer)
+                    return None
+                buffer, writes = self.buffers.get(key), position in written
+                if (buffer is not None and (writes or buffer.is_written)) or (
+                    key in self.watched and self._dropped.stands_in_the_way(key, writes)
+                ):
+                    found[key] = writes or found.get(key, False)
             elif kind is list or kind is tuple:
                 if arg and type(arg[0]) is not int:
                     inner = self.conflicts(arg, range(len(arg)) if position in written else ())
                     if inner is None:
                         return None
-                    found += inner
-            elif position in written and isinstance(arg, torch.Tensor):
+                    found |= {key: writes or found.get(key, False) for key, writes in inner.items()}
+            elif kind is not int and kind is not float and isinstance(arg, torch.Tensor):
                 return None
         return found
 
     def settle(self, args: Iterable[Any], written: Collection[int], reason: Flush, op: str | None = None) -> bool:
-        """Runs the calls in the way of reading `args` and writing those at `written`. False if it cannot tell which."""
+        """Makes `args` ready to be read, and those at `written` to be written. False if it cannot tell how."""
         if found := self.conflicts(args, written):
-            self.flush(found, reason, op)
+            self._make_ready(found, reason, op)
         return found is not None
 
     def serve(self, address: int) -> str:
@@ -202,22 +225,50 @@ class Queue:
         key, caller = ref(storage), sys._getframe().f_back
         if private.is_mode_on():
             foreign.note_address_taken(storage, caller)
-        buffers = self._overlapping(storage)
-        if buffer := self.buffers.get(key):
-            buffers.append(buffer)
-        if buffers:
-            self._flush(lambda: self.graph.linked_to(buffers), Flush.HOST_READ, from_guard=True)
-        if storages.is_marked(storage):
+        if keys := [
+            each for each in (key, *self._overlapping(storage)) if each in self.buffers or each in self.watched
+        ]:
+            self._make_ready(dict.fromkeys(keys, True), Flush.HOST_READ, _DIRECT_ACCESS)
+        if storages.is_marked(storage):  # A mark can outlast its reason.
             with self.lock:
-                self._release(buffers)
-                if key not in self.buffers and key not in self._lost:  # An interrupt can leave a needless mark.
-                    mark(storage, CLEAR)
+                self._release([self.buffers.get(key) or Buffer(key, storage, 0, 0, None)])
         return self._lost.get(key, "")
+
+    def _make_ready(self, accesses: dict[Key, bool], reason: Flush, op: str | None) -> None:
+        """`accesses` has storages, each with whether it may be about to change."""
+        exposed = [key for key, writes in accesses.items() if writes]
+        while True:
+            queued = self._clear(accesses, None) if self.watched else []
+            buffers = queued + [buffer for key in accesses if (buffer := self.buffers.get(key))]
+            self._flush(partial(self.graph.linked_to, buffers), reason, op, [each.storage for each in buffers], exposed)
+            if not any(self._dropped.stands_in_the_way(*access) for access in accesses.items()):
+                return  # Otherwise another thread's flush has made a recipe meanwhile.
+
+    def _clear(self, accesses: dict[Key, bool], context: Context | None) -> list[Buffer]:
+        queued: list[Buffer] = []
+
+        def clear() -> bool:
+            for key, writes in accesses.items():
+                if self._dropped.stands_in_the_way(key, writes):
+                    queued.extend(self._dropped.clear(key, writes, context))
+            return True
+
+        if any([key in self.watched for key in accesses]):  # noqa: C419  # A generator is slower.
+            if self._is_flushing and self.lock._is_owned():  # type: ignore[attr-defined]
+                raise RuntimeError("A finalizer used a result that npufuse did not keep, in the middle of a flush.")
+            self.exclusively(clear)
+        return queued
+
+    def review_dropped(self) -> None:
+        """Called when a block ends, after which nothing may come to free or to restore its results."""
+        self.exclusively(lambda: self._dropped.free_those_read((), is_final=True) or True)
+        if keys := self._dropped.not_worth_it():
+            self._make_ready(dict.fromkeys(keys, True), Flush.MEMORY, None)
 
     def flush(self, buffers: list[Buffer] | None, reason: Flush, op: str | None = None) -> None:
         """Runs the calls on these buffers, and every call that written buffers link to them. None means all."""
-        graph = self.graph
-        self._flush(lambda: list(graph.calls) if buffers is None else graph.linked_to(buffers), reason, op)
+        graph, needed = self.graph, [buffer.storage for buffer in buffers or ()]
+        self._flush(lambda: list(graph.calls) if buffers is None else graph.linked_to(buffers), reason, op, needed)
 
     def flush_all(self, reason: Flush, op: str | None = None) -> None:
         if self.buffers and not builds.on_worker():
@@ -233,9 +284,11 @@ class Queue:
         select: Callable[[], list[Call]],
         reason: Flush,
         op: str | None = None,
+        needed: Collection[Key] = (),
+        exposed: Collection[Key] = (),
         may_wait: bool = True,
-        from_guard: bool = False,
     ) -> None:
+        """The storages in `needed` get their values, and no recipe will read those in `exposed`."""
         newest = self.graph.last_order  # Other threads may go on adding calls.
 
         def run_oldest_context() -> bool:
@@ -244,11 +297,15 @@ class Queue:
                 self._release(list(self.buffers.values()) if not self.graph.calls else ())  # Left by an interrupt.
                 return True
             context = calls[0].context
-            batch = Batch([call for call in calls if call.context is context])
+            own = [call for call in calls if call.context is context]
+            if self.watched and reason in (Flush.UNFUSED_OP, Flush.MEMORY):  # So no op of this thread's is reading.
+                self._dropped.free_those_read(needed, is_final=False)
+            choice = self._dropped.choose(own, needed, exposed)
+            batch = Batch(own, choice and _storages_for(choice, context))
             if (late := flush.prepare(batch)) and may_wait:
                 raise Unbuilt(late, context)
-            self._run(batch, reason, op, from_guard)
-            return len(batch.calls) == len(calls)
+            self._run(batch, choice, reason, op)
+            return len(own) == len(calls)
 
         while not self.exclusively(run_oldest_context):
             pass
@@ -281,22 +338,31 @@ class Queue:
             raise
         return False
 
-    def _run(self, batch: Batch, reason: Flush, op: str | None, from_guard: bool) -> None:
-        self.graph.remove(batch.calls)
-        live = batch.memory.storages
-        for buffer, slot in batch.slots.items():
+    def _run(self, batch: Batch, choice: Choice | None, reason: Flush, op: str | None) -> None:
+        slots, live = batch.slots, batch.memory.storages
+        for buffer, slot in slots.items():
             if buffer.is_written and slot in live:
+                if buffer.held is None and not storages.has_memory(live[slot]):  # It was dropped.
+                    storages.swap_memory(live[slot], new_storage(batch.context, buffer.nbytes))
                 mark(live[slot], BEING_WRITTEN)
-        if from_guard and batch.context.device.has_streams:  # This thread may be inside one of the vendor's ops.
+        leaves = {buffer: live[slots[buffer]] for buffer in choice.kept} if choice else {}
+        self.graph.remove(batch.calls)
+        self._tracked_bytes = self._tracked_bytes if self.graph.calls else 0
+        if op is _DIRECT_ACCESS and batch.context.device.has_streams:  # This thread may be inside a vendor's op.
             outcome = side_thread.call(guard.unguarded, flush.run, batch, reason, op)
         else:
             outcome = flush.run(batch, reason, op)
-        if outcome.lost:
-            cause = f"npufuse could not compute this tensor, since a deferred op failed: {outcome.error!r}"
-            for buffer, slot in batch.slots.items():
-                if slot in outcome.lost and (storage := buffer.storage()) is not None:
-                    self._lost[ref(storage, self._lost.pop)] = cause
-                    mark(storage, WRITTEN)
+        lost = [buffer for buffer, slot in slots.items() if slot in outcome.lost] if outcome.lost else []
+        if choice and leaves.keys().isdisjoint(lost):
+            left = [batch.calls[at] for at in outcome.plan.schedule.left] if outcome.plan else batch.calls
+            self._dropped.adopt(choice, leaves, set(left), lost)
+        elif choice:
+            lost += choice.dropped
+        for buffer in lost:
+            if (storage := buffer.storage()) is not None:
+                cause = f"npufuse could not compute this tensor, since a deferred op failed: {outcome.error!r}"
+                self._lost[ref(storage, self._lost.pop)] = cause
+                mark(storage, WRITTEN)
         self._release(batch.slots if self.graph.calls else list(self.buffers.values()))
         if not batch.context.options.fuses_all:
             parts.credit(batch.calls, outcome.plan)
@@ -310,10 +376,16 @@ class Queue:
         for buffer in buffers:
             if not buffer.calls and pending.get(key := buffer.storage, buffer) is buffer:
                 if (storage := key()) is not None and key not in self._lost:
-                    mark(storage, CLEAR)
+                    mark(storage, self._dropped.mark_of(key) if self.watched else CLEAR)
                 pending.pop(key, None)
         if not pending:
-            guard.state.has_inputs, self._bytes_until_scan = False, MAX_ORPHANED_BYTES
+            guard.state.has_inputs, self._bytes_until_scan = bool(self.watched), MAX_ORPHANED_BYTES
+
+
+def _storages_for(choice: Choice, context: Context) -> dict[Buffer, Storage | None]:
+    """A dropped result is planned as if it were dead, and a dead one that a recipe reads as if it were held."""
+    dead = [buffer for buffer in choice.kept if buffer.storage() is None]
+    return dict.fromkeys(choice.dropped) | {buffer: new_storage(context, buffer.nbytes) for buffer in dead}
 
 
 class Unbuilt(Exception):

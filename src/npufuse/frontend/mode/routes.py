@@ -8,7 +8,7 @@ from npufuse import ops  # noqa: F401  # Importing the families declares their o
 from npufuse import torch_private as private
 from npufuse.backends.devices import ACCELERATORS
 from npufuse.frontend.mode import dropout
-from npufuse.frontend.mode.eager import Aliasing, Composite, Eager, Silent, ViewRoute
+from npufuse.frontend.mode.eager import Aliasing, Composite, Eager, EmptyLike, Silent, ViewRoute
 from npufuse.frontend.mode.fusable import Foreach, Fusable
 from npufuse.lowering.signature import find_operator
 from npufuse.torch_private import OpOverload
@@ -30,6 +30,8 @@ def route(op: OpOverload) -> Eager | Composite:
         return Aliasing(op)
     if op is dropout.OP:
         return dropout.Bernoulli()
+    if op is torch.ops.aten.empty_like.default:
+        return EmptyLike(op)
     operator = find_operator(op)
     if private.has_kernel(op, "CompositeImplicitAutograd") and not (operator and op.namespace != "aten"):
         return Composite(op, Fusable(operator) if operator else Eager(op))
