@@ -7,7 +7,9 @@ make. `decode` names their parts when a call has to be lowered.
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +17,11 @@ import torch
 from npufuse.ir.prims import BF16, F16, F32, F64
 from npufuse.lowering.registry import Declaration
 from npufuse.refusal import Refusal, Refused
+from npufuse.torch_private import layout_check
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 CPU = torch.device("cpu")
+MIN_LONG_LIST = 16
 
 
 class TensorEntry(NamedTuple):
@@ -72,7 +76,9 @@ def describe(
             numbers.append(arg)
             entries.append(_INTS[bisect_right(_INT_BOUNDS, arg)])
         elif kind is list or kind is tuple:
-            if is_foreach or (arg and (arg[0] is None or isinstance(arg[0], torch.Tensor))):
+            if is_foreach and len(arg) >= MIN_LONG_LIST and type(arg[0]) in PLAIN:
+                entries.append(_describe_long_list(arg, declaration, tensors, numbers))
+            elif is_foreach or (arg and (arg[0] is None or isinstance(arg[0], torch.Tensor))):
                 entries.append((list, tuple(describe(arg, declaration, tensors, numbers))))
             else:
                 entries.append((tuple, tuple(arg)))
@@ -85,10 +91,42 @@ def describe(
     return entries
 
 
+class _LongList:
+    """The entry of a long list of tensors. It hashes by identity, so that a lookup need not walk it."""
+
+    def __init__(self, entries: tuple) -> None:
+        self.entries = entries
+
+
+_long_list = lru_cache(maxsize=256)(_LongList)
+
+
+@lru_cache(maxsize=64)
+def _recent_lists(_length: int) -> deque[tuple[Callable[..., bool], _LongList]]:
+    return deque(maxlen=4)
+
+
+def _describe_long_list(items: Any, declaration: Declaration, tensors: list[torch.Tensor], numbers: list[float]) -> Any:
+    """An optimizer passes lists with the same layouts again and again, and a native test recognises those."""
+    recent = _recent_lists(len(items))
+    # The test leaves out lazy signs wherever their dispatch key is switched off.
+    is_testable = PLAIN.issuperset(map(type, items)) and not any(map(torch.Tensor.is_neg, items))
+    for has_layouts, entry in tuple(recent) if is_testable else ():
+        if has_layouts(*items):
+            tensors += items
+            return entry
+    entry = _long_list(tuple(describe(items, declaration, tensors, numbers)))
+    if is_testable:
+        recent.appendleft((layout_check(items), entry))
+    return entry
+
+
 def decode(entry: Any) -> Any:
     """A `TensorEntry`, a `NumberClass`, a list of decoded entries, or the argument itself."""
     if isinstance(entry, NumberClass):
         return entry
+    if isinstance(entry, _LongList):
+        return list(map(decode, entry.entries))
     if len(entry) == len(TensorEntry._fields):
         shape, strides, dtype, device, is_negated = entry
         return TensorEntry(tuple(shape), strides, dtype, CPU if device is True else device, is_negated)
