@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import npufuse
+from npufuse.api import scope
 from npufuse.frontend.mode import parts
 from npufuse.refusal import Aside
 from npufuse.torch_private import mode_count
@@ -151,7 +152,7 @@ def test_a_sampling_loop_steps_aside_in_one_block_and_still_fuses_a_large_model(
     assert modes[-5] == model.modes[-5] == 0 and model.modes[-4:] == [1] * 4 and report.launches == 4
 
 
-@pytest.mark.parametrize(("numel", "length", "stays_on"), [(1 << 16, 2, False), (1 << 16, 20, False), (LARGE, 2, True)])
+@pytest.mark.parametrize(("numel", "length", "stays_on"), [(1 << 16, 2, False), (1 << 17, 60, False), (LARGE, 2, True)])
 def test_a_chain_fuses_only_if_it_repays_its_capture(numel, length, stays_on):
     def work(x):
         for _ in range(length):
@@ -175,6 +176,21 @@ def test_small_ops_count_against_a_large_chain(small_ops, stays_on):
     assert probe.modes[-1] == stays_on
 
 
+def test_a_small_op_repays_less_if_it_is_captured():
+    def gain(reads_pending):
+        scope.with_statements.children.clear()
+        x = torch.ones(LARGE)
+        with npufuse.fusion():
+            y = chain(x)
+            small = (y if reads_pending else x)[:8]
+            for _ in range(100):
+                small = small + 1
+        (part,) = scope.with_statements.children.values()
+        return part.gain()
+
+    assert gain(True) < gain(False)
+
+
 @pytest.mark.parametrize(("small_ops", "has_mode"), [(1, True), (200, False)])
 def test_a_module_follows_its_block_unless_it_gains_more_than_a_switch_costs(small_ops, has_mode):
     x, probe = torch.ones(4 * LARGE), Probe(lambda x: [x + 1 for _ in range(small_ops)])
@@ -188,6 +204,22 @@ def test_a_module_decides_for_all_that_it_calls():
     with npufuse.fusion():
         results = [model(x) for _ in range(SETTLED)]
     assert model.modes == inner.modes == [1] * len(results)
+
+
+@pytest.mark.parametrize(("not_kept", "stays_on"), [(0, False), (1 << 10, False), (1 << 28, True)])
+def test_memory_saved_keeps_the_forward_and_the_backward_pass_on(not_kept, stays_on):
+    model, backward_modes = small_model(), []
+    model.inner[0].weight.register_hook(lambda _: backward_modes.append(mode_count()))
+
+    def drop(*_):
+        report.bytes_not_kept += not_kept * mode_count()
+
+    model.inner.register_forward_hook(drop)
+    with npufuse.fusion() as report:
+        chain(torch.ones(LARGE)).sum().item()  # Only a block that has captured calls can drop their results.
+        for _ in range(2 * SETTLED):
+            model(torch.ones(8)).sum().backward()
+    assert model.modes[-1] == backward_modes[-1] == stays_on
 
 
 def test_a_closure_is_not_charged_to_its_optimizer():

@@ -134,9 +134,10 @@ def _visit_backward(caller: FrameType, keeps_graph: bool) -> Visit | None:
         return None
     block, root = watching
     part = block.last_backward = root.child((call_site(caller, 3), block.forward_parts), "backward", True)
-    if block.is_on and not part.wants_mode(True):
-        _flush(block)  # That may drop results too.
-    block.charge_part()
+    if block.is_on:
+        if not part.wants_mode(True):
+            _flush(block)  # That may drop results too.
+        block.charge_part()
     dropping, block.forward_parts = block.dropping_part, frozenset()
     if not keeps_graph:
         block.dropping_part = None

@@ -51,7 +51,7 @@ class CpuBackend:
         launch=1e-5,
         eager_op=4e-6,
         build=0.1,
-        kernel_slowness=1.5,  # It walks more streams and shorter rows.
+        kernel_slowness=1.2,  # It walks more streams and shorter rows.
         cache_bytes=16 << 20,
         cached_byte=8e-12,
         reread_bytes=512 << 10,  # The second-level cache of one core.
