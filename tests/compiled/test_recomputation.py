@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import npufuse
-import npufuse.settings
 
 ROWS, WIDTH = 512, 64
 ACTIVATION = ROWS * WIDTH * 4
@@ -49,12 +48,17 @@ def test_only_products_and_a_small_mask_are_kept():
     assert npufuse.compiled_report().bytes_not_kept == eager - ours
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.skipif("recompute" not in npufuse.settings.OPTIONS, reason="The option is not there")
-def test_gradients_have_the_same_bits_and_take_no_more_products(dtype):
+def norms(x, scale, first, second, third):
+    x = F.gelu(F.layer_norm(x @ first, (WIDTH,), scale, scale)) @ second
+    x = F.silu(F.batch_norm(x, None, None, scale, scale, training=True)) @ third
+    return (x * 0.01).log_softmax(-1) @ first
+
+
+@pytest.mark.parametrize(("function", "dtype"), [(layer, torch.bfloat16), (norms, torch.float32)])
+def test_gradients_have_the_same_bits_and_take_no_more_products(function, dtype):
     results, reports = [], []
     for recompute in (True, False):
-        run = compiled(layer, recompute=recompute)
+        run = compiled(function, recompute=recompute)
         results.append([outcome(run, layer_inputs(dtype), seed) for seed in range(2)])
         reports.append(npufuse.compiled_report(reset=True))
     torch.testing.assert_close(*results, rtol=0, atol=0)

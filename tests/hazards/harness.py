@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -20,6 +21,7 @@ from npufuse.testing import assert_same
 
 # Each test runs in two ways, and conftest.py sets these for the second: with default options, on tensors that fuse so.
 SIZE, OPTIONS = 96, {"min_numel": 0}
+COMPILES = False  # Each `as_eager` program runs in a third way too: in the block, under the `torch.compile` backend.
 LARGE_SIZE = SIZE * math.ceil(CpuBackend.min_numel / SIZE)
 
 
@@ -61,13 +63,24 @@ def assert_agree(actual, expected):
     assert_same(packed(actual), packed(expected))
 
 
+def _compiled(program, backend, **settings):
+    torch.compiler.reset()
+    return torch.compile(program, backend=backend, **settings)
+
+
 def check(program, /, *args, **kwargs):
     torch.manual_seed(0)
     expected = program(*args, **kwargs)
     torch.manual_seed(0)
-    with block() as report:
-        actual = program(*args, **kwargs)
-    assert_agree(actual, expected)
+    try:
+        with block() as report:
+            actual = (_compiled(program, "npufuse", options=OPTIONS) if COMPILES else program)(*args, **kwargs)
+        assert_agree(actual, expected)
+    except Exception:
+        torch.manual_seed(0)
+        if COMPILES and outcome(lambda: assert_agree(_compiled(program, "eager")(*args, **kwargs), expected)):
+            pytest.skip("Dynamo departs from eager here with no backend of ours")
+        raise
     assert report.launches, report
     return report
 
@@ -79,6 +92,7 @@ def as_eager(program):
     def test(*args, **kwargs):
         check(program, *args, **kwargs)
 
+    test.may_compile = True
     return test
 
 

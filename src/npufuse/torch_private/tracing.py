@@ -29,6 +29,7 @@ NO_FORMULA = "WarnNotImplemented"  # In the name of the autograd node of a libra
 FMA = "prims.fma.default"  # The op, as text, with which Dynamo splits `addcmul_` and its kin.
 
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage  # A batched gradient has none.
+is_autocast_on: Callable[[], bool] = _C._is_any_autocast_enabled
 without_autocast: Callable[[], Any] = _C._DisableAutocast
 
 
@@ -80,9 +81,11 @@ def is_fake(value: Any) -> bool:
     return isinstance(value, FakeTensor)
 
 
-def typical(size: Any) -> int:
-    """A symbolic size as it was in the traced call. Unlike `int`, this does not make Dynamo guard on it."""
-    return size if isinstance(size, int) else size.node.hint or 4096
+def typical(size: Any) -> Any:
+    """A symbolic number as it was in the traced call. Unlike `int`, this does not make Dynamo guard on it."""
+    if isinstance(size, int | float):
+        return size
+    return size.node.pytype(4096) if size.node.hint is None else size.node.hint
 
 
 def version_of(tensor: torch.Tensor) -> int:

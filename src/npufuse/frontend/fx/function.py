@@ -40,13 +40,8 @@ class CompiledFunction:
         results = [node for node in dict.fromkeys([*differentiable, *results]) if node.op != "placeholder"]
         self._finish = _function(subgraph([*inputs, *results], [n for n in graph.nodes if n in views], tuple(outputs)))
 
-        partition = Partition(
-            graph,
-            results,
-            gradients,
-            {inputs[at] for at in trace.parameters},
-            caller.options.recompute,
-        )
+        options = caller.on_host if all(example(node).is_cpu for node in gradients) else caller.options
+        partition = Partition(graph, results, gradients, {inputs[at] for at in trace.parameters}, options)
         saved = sorted(partition.saved, key=is_tensor)
         calls = [node for node in graph.nodes if not node.meta.get(IS_BACKWARD) and node not in floats]
         self._forward = CompiledGraph(self._module, subgraph([*inputs, *numbers], calls, [*results, *saved]), caller)

@@ -28,8 +28,13 @@ from npufuse.frontend.fx.nodes import (
     subgraph,
     written,
 )
-from npufuse.lowering.signature import find_operator
-from npufuse.torch_private import OpOverload
+from npufuse.frontend.fx.recording import route_of
+from npufuse.frontend.fx.steps import mapped
+from npufuse.frontend.mode.fusable import Fusable
+from npufuse.lowering.options import Options
+from npufuse.lowering.recomputation import recomputation_of
+from npufuse.refusal import Refused
+from npufuse.torch_private import OpOverload, plain_kernels, reinterpret
 from npufuse.torch_private.tracing import typical
 
 aten: Any = torch.ops.aten
@@ -39,21 +44,16 @@ TRAFFIC_SHARE = 64  # and one more for each so many bytes of its largest operand
 MAX_COPIED_BYTES = 256 << 10  # Of a tensor that the caller can change, when a recomputation reads it.
 
 
-def may_recompute(op: Any) -> bool:
-    operator = find_operator(op)
-    return bool(operator and not operator.form.declaration.is_vendor)
-
-
 class Partition:
     """`saved` is what the backward pass takes from the forward pass."""
 
     def __init__(
-        self, graph: Graph, outputs: list[Node], gradients: list[Node], parameters: set[Node], recomputes: bool
+        self, graph: Graph, outputs: list[Node], gradients: list[Node], parameters: set[Node], options: Options
     ):
         """It may add copies to the forward pass. `parameters` are the inputs that an optimizer may update."""
         self._aliases = aliases = Aliases(graph)
         self._positions = {node: at for at, node in enumerate(graph.nodes)}
-        self._recomputes, self._parameters, self._outputs = recomputes, parameters, {aliases.owner[x] for x in outputs}
+        self._options, self._parameters, self._outputs = options, parameters, {aliases.owner[x] for x in outputs}
         calls = [node for node in graph.nodes if node.meta.get(IS_BACKWARD)]
         sources = [x for node in calls for x in node.all_input_nodes] + gradients
         self._wanted = {aliases.owner[x]: None for x in sources if is_tensor(x) and not x.meta.get(IS_BACKWARD)}
@@ -122,7 +122,7 @@ class Partition:
         if not isinstance(op := call.target, OpOverload):
             return False
         if not (checkpoint := call.meta.get(CHECKPOINT)):
-            return self._recomputes and may_recompute(op)
+            return self._options.recompute and _is_cheap(call, op, self._options)
         leaves = any(user.meta.get(CHECKPOINT) is not checkpoint for user in _forward_users(owner))
         return op.namespace == "aten" and not draws(call) and not leaves
 
@@ -170,6 +170,27 @@ class Partition:
                 else:
                     self.saved.append(node)
         self._backward += sorted(calls, key=self._positions.__getitem__)
+
+
+def _is_cheap(call: Node, op: OpOverload, options: Options) -> bool:
+    """It asks what a block asks, at the traced sizes."""
+    if not isinstance(route := route_of(op), Fusable):
+        return False
+    try:
+        with plain_kernels():
+            args, kwargs = mapped((call.args, call.kwargs), Node, _stand_in)
+            return recomputation_of(route.lower(options, args, kwargs, None)[0]) is not None
+    except Refused:
+        return False
+
+
+def _stand_in(node: Node) -> Any:
+    """A number, or a tensor with a layout and hardly any memory."""
+    value = example(node)
+    if not is_tensor(node):
+        return typical(value)
+    shape, strides = (tuple(map(typical, sizes)) for sizes in (value.shape, value.stride()))
+    return reinterpret(torch.empty(1, dtype=value.dtype, device=value.device), shape, strides, 0)
 
 
 def _reads(call: Node) -> list[Node]:

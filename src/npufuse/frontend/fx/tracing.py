@@ -14,10 +14,12 @@ import torch
 from torch.fx import GraphModule, Node
 
 from npufuse.frontend.fx.nodes import CHECKPOINT, IS_BACKWARD, KEEPS_ORDER, Untraceable, example, is_norm, tidy, written
+from npufuse.frontend.fx.recording import route_of
 from npufuse.frontend.fx.unsplit import checkpointed
+from npufuse.frontend.mode.fusable import Fusable
 from npufuse.lowering.key import PLAIN
 from npufuse.lowering.registry import overloads
-from npufuse.torch_private import base_of, bump_versions, has_kernel, storage_of
+from npufuse.torch_private import OpOverload, base_of, bump_versions, has_kernel, storage_of
 from npufuse.torch_private import tracing as private
 
 aten: Any = torch.ops.aten
@@ -46,6 +48,8 @@ def trace(module: GraphModule, inputs: Sequence[Any]) -> Trace:
     result, is_grad_enabled, every = Trace([*held.values()]), torch.is_grad_enabled(), [*inputs, *held.values()]
     if not all(type(x) in PLAIN or private.is_fake(x) for x in every if isinstance(x, torch.Tensor)):
         raise Untraceable("an input is a tensor subclass")
+    if any(getattr(x, "is_mkldnn", False) for x in every) or any(n.target == "to_mkldnn" for n in module.graph.nodes):
+        raise Untraceable("fake tensors have no mkldnn layout")
     if any(_is_stream_call(node) for node in module.graph.nodes):
         raise Untraceable("it uses streams or events")
     result.parameters = [at for at, x in enumerate(every) if isinstance(x, torch.nn.Parameter)]
@@ -118,6 +122,8 @@ class _Forward(private.FakeInterpreter):
         if n.target == "contiguous" and start is _last_node() and (node := private.node_of(result)):
             node.meta[KEEPS_ORDER] = node.op != "placeholder"
         for node in _nodes_since(start):
+            if private.is_autocast_on() and _casts_inside(node.target):
+                raise Untraceable(f"autocast reaches into the kernel of {node.target}, so its dtype is not known")
             node.stack_trace = node.stack_trace or n.stack_trace
             if n.target is checkpointed and private.CHECKPOINT_CONTEXT not in body.meta:
                 node.meta[CHECKPOINT] = n
@@ -169,6 +175,15 @@ def _check_history(outputs: list[torch.Tensor], sources: list[torch.Tensor]) -> 
 
 def _is_in(tensor: torch.Tensor, values: Sequence[Any]) -> bool:
     return id(tensor) in map(id, values)
+
+
+def _casts_inside(op: Any) -> bool:
+    """A library's kernel may call any op, unless it has a rule for autocast. A collective's calls none."""
+    if not isinstance(op, OpOverload) or "c10d" in op.namespace:
+        return False
+    is_unknown = route_of(op).is_opaque and not isinstance(route_of(op), Fusable)
+    has_rule = any(has_kernel(op, key) for key in ("AutocastCPU", "AutocastPrivateUse1"))
+    return (route_of(op).casts_inside or is_unknown) and not has_rule
 
 
 def _is_stream_call(node: Node) -> bool:

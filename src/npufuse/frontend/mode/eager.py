@@ -51,6 +51,7 @@ class Eager:
         self.is_opaque = op.namespace not in ("aten", *ACCELERATORS)  # It may use an address that it took earlier.
         self.refusal = Refusal.FUSED_OPTIMIZER if _FUSED_OPTIMIZERS.fullmatch(name) else Refusal.UNSUPPORTED_OP
         self.flush_reason = Flush.HOST_READ if name in _HOST_READS else Flush.UNFUSED_OP
+        self.casts_inside = bool(_CAST_INSIDE.fullmatch(name))
         self.is_counted = name not in ("_local_scalar_dense", "set_", "resize_")
         is_trusted = _declares_its_writes(op)
         self.written = frozenset(at for at, each in enumerate(parameters) if each.is_written or not is_trusted)
@@ -66,7 +67,7 @@ class Eager:
             self.call = partial(guard.reading, self.call)
 
     def _layered(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
-        casts = bool(_CAST_INSIDE.fullmatch(self.name))
+        casts = self.casts_inside
         return layers.with_layers(self.op, kernel, casts, self.bumps_inside) if casts or self.bumps_inside else kernel
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs) -> Any:
