@@ -62,10 +62,10 @@ class Version:
             operands  # By position. None stands for a reduction of its own, or a value from before the flush.
         )
         self.was_read = False
-        self.cost: Cost | None = None  # Set once it is known to be computed again and not read.
+        self.cost: Price | None = None  # Set once it is known to be computed again and not read.
 
 
-class Cost(NamedTuple):
+class Price(NamedTuple):
     """What it takes to have a value."""
 
     calls: frozenset[object]
@@ -134,7 +134,7 @@ class Choice:
                 latest[buffers[at]] = main if main and how and at == how.result else Version(call, None, {})
         return tracked
 
-    def _to_repeat(self, version: Version, depth: int = MAX_CALLS) -> Cost | None:
+    def _to_repeat(self, version: Version, depth: int = MAX_CALLS) -> Price | None:
         call, how = version.call, version.how
         if how is None or not depth:
             return None
@@ -150,19 +150,19 @@ class Choice:
                 hidden_bytes += cost.hidden_bytes
             else:
                 return None
-        return Cost(calls, reads, extra, hidden_bytes) if len(calls) <= MAX_CALLS else None
+        return Price(calls, reads, extra, hidden_bytes) if len(calls) <= MAX_CALLS else None
 
-    def _to_have(self, buffer: Buffer, version: Version | None, depth: int) -> tuple[Cost | None, bool]:
+    def _to_have(self, buffer: Buffer, version: Version | None, depth: int) -> tuple[Price | None, bool]:
         """The cheaper of reading an operand and computing it again, and whether that is reading."""
         if version and version.cost:
             return version.cost._replace(extra=_NOTHING, hidden_bytes=0), False
         if version is None and isinstance(recipe := self._stored.get(buffer.storage), Recipe):
             calls = frozenset([(recipe, at) for at in range(recipe.calls)])
-            return Cost(calls, frozenset(recipe.sources), _NOTHING, 0), False
+            return Price(calls, frozenset(recipe.sources), _NOTHING, 0), False
         reading = None
         if self.latest.get(buffer) is version and buffer.storage not in self._exposed:
             is_free = buffer in self.kept or self._is_kept_anyway(buffer)
-            reading = Cost(_NOTHING, frozenset([buffer]), _NOTHING if is_free else frozenset([buffer]), 0)
+            reading = Price(_NOTHING, frozenset([buffer]), _NOTHING if is_free else frozenset([buffer]), 0)
             if is_free or buffer.nbytes < MIN_BYTES:
                 return reading, True
         repeating = version and self._to_repeat(version, depth)
@@ -212,5 +212,5 @@ def _covers(call: Call, how: Recomputation) -> bool:
     return is_at_start and how.first.views[how.result].end == buffer.nbytes
 
 
-def _is_cheap(cost: Cost, nbytes: int) -> bool:
+def _is_cheap(cost: Price, nbytes: int) -> bool:
     return sum([each.nbytes for each in cost.reads]) <= MAX_READ_RATIO * nbytes
