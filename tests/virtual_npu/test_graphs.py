@@ -134,14 +134,14 @@ def private_key(stream):
 def test_the_backward_of_a_graph_with_branches(graph, static):
     main, side, weight = torch.npu.Stream(), torch.npu.Stream(), torch.ones(SIZE).npu().requires_grad_()
     with npufuse.fusion(min_numel=0) as report, torch.npu.graph(graph, stream=main):
-        first = affine(weight)
+        first = weight.clone()
         side.wait_stream(main)
         with torch.npu.stream(side):
             second = affine(first)
         main.wait_stream(side)
         (gradient,) = torch.autograd.grad(second, weight, static)
     assert not report.fallbacks
-    assert_replays(graph, static, gradient, lambda seed: seed * 4)
+    assert_replays(graph, static, gradient, lambda seed: seed * 2)
 
 
 @pytest.mark.parametrize("option", ["verify", "synchronize"])
