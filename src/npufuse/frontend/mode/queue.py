@@ -84,6 +84,7 @@ class Queue:
                         used = call.buffers
                         graph.unlink(call)
                         self._release(used)
+                        del used  # Or the next try would take these storages for ones that the program holds.
             first()
 
     def _link(self, call: Call, tensors: list[torch.Tensor], has_blank_target: bool) -> list[torch.Tensor]:
