@@ -1,11 +1,13 @@
 """Run under torchrun by test_scale_out.py: bare collectives and a DDP hook, and then the example."""
 
+import contextlib
 import os
 import runpy
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 
 import npufuse
 
@@ -41,7 +43,28 @@ def hooked_gradient():
     return model.module.weight.grad
 
 
+def sharded_training(block):
+    """Returns the losses, and the report of the last step's clipping and update."""
+    torch.manual_seed(0)
+    layers = [torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 64), torch.nn.SiLU()) for _ in range(3)]
+    model = fully_shard(torch.nn.Sequential(*map(fully_shard, layers)))
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=0.01), []
+    for _ in range(3):
+        with block() as outer:
+            loss = model(torch.randn(256, 64) + dist.get_rank()).square().mean()
+            loss.backward()
+            with block() as report:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+            optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses, report, outer
+
+
 dist.init_process_group("gloo")
+losses, update, step = sharded_training(lambda: npufuse.fusion(min_numel=0))
+torch.testing.assert_close(torch.tensor(losses), torch.tensor(sharded_training(contextlib.nullcontext)[0]))
+assert update.ops_fused > 100 and update.launches <= 12 and step.bytes_not_kept, (update, step.bytes_not_kept)
 for program in (collectives, hooked_gradient):
     expected = program()
     with npufuse.fusion(min_numel=0) as report:

@@ -34,13 +34,18 @@ def must_stay_on() -> bool:
 
 def new_block(options: Options, home: Part, key: Hashable) -> Block:
     """A block that is not open yet. What has been learnt of it is kept in `home`, under `key`."""
-    if not (guard.is_ready or guard.install(queue.serve, branches.register)):
+    if not guard.is_ready and why_unguarded():
         return Block(options, this_thread.mode, None, False)
     if options.fuses_all or must_stay_on():
         return Block(options, this_thread.mode, None, True)
     root = home.child(key, "the whole block")
     root.count(is_on := root.wants_mode(False))
     return Block(options, this_thread.mode, root, is_on)
+
+
+def why_unguarded() -> str | None:
+    """None if the storage guard works in this process."""
+    return None if guard.install(queue.serve, branches.register) else guard.fault or "memory ran out as it was loaded"
 
 
 def enter(block: Block) -> None:

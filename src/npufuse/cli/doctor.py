@@ -19,6 +19,8 @@ def main(selftest: bool) -> int:
     print(f"npufuse {__version__}, Python {platform.python_version()}, {platform.platform()}")
     torch = find("torch", _torch)
     host = [torch, find("C compiler", lambda: _compiler("CC", "cc", ".c")), find("kernel cache", _cache)]
+    if torch.found:
+        host.append(find("storage guard", _guard))
     _print("For CPU tensors", host)
     _print('For backend="ascend-sim"', [find("C++ compiler", lambda: _compiler("CXX", "c++", ".cpp"))])
     _print("For NPU tensors", describe())
@@ -50,6 +52,12 @@ def _compiler(variable: str, default: str, suffix: Literal[".c", ".cpp"]) -> str
     """Builds and loads an empty library, and gives the compiler's version."""
     with tempfile.TemporaryDirectory() as empty:
         return HostCompiler(variable, default, (), Path(empty)).version(suffix)
+
+
+def _guard() -> str:
+    if fault := import_module("npufuse.api.scope").why_unguarded():
+        raise OSError(f"{fault}. Blocks run as plain PyTorch")
+    return "passes its self-test"
 
 
 def _cache() -> str:
