@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from queue import SimpleQueue
 
 import pytest
@@ -99,7 +100,7 @@ def test_generated_programs_under_threads_interrupts_and_failures(monkeypatch, r
                 counts["raised"] += 1
 
     monkeypatch.setattr(Memory, "provide", provide_or_fail)
-    request.addfinalizer(lambda interval=sys.getswitchinterval(): sys.setswitchinterval(interval))
+    request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
     sys.setswitchinterval(1e-4)
     with interpreted(), ThreadPoolExecutor(2) as others, ThreadPoolExecutor(2) as helper:
         elsewhere = [others.submit(check, seed, False) for seed in range(100, 160)]
