@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from npufuse import torch_private as private
 from npufuse.frontend.mode.block import Block, open_blocks
 from npufuse.frontend.mode.routes import route
@@ -60,8 +62,8 @@ class FusionMode(private.LightMode):
 def _dispatch_slowly(block: Block, func: Any, types: tuple, args: tuple, kwargs: dict[str, Any]) -> Any:
     is_op = isinstance(func, OpOverload)
     if is_op and not mode_count():
-        if not PLAIN.issuperset(types):  # A subclass such as DTensor then calls ops on plain tensors, which fuse.
-            return NotImplemented
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # A subclass such as DTensor then calls ops on plain tensors, which fuse.
         run = _routes[id(func)] = route(func).run
         return run(block, args, kwargs)
     # A mode underneath must see the op itself, not an allocation. The guard serves it, and a higher-order op too.

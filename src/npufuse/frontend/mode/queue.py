@@ -34,7 +34,7 @@ from npufuse.runtime.batch import Batch
 from npufuse.torch_private import address_of, storage_of, storages
 from npufuse.torch_private.storages import BEING_WRITTEN, CLEAR, READ, WRITTEN, Origin, Storage, mark
 
-MAX_ORPHANED_BYTES = 32 << 20  # Of inputs that eager would have freed by now.
+MAX_ORPHANED_BYTES = 16 << 20  # Of inputs that eager would have freed by now, beside the two largest.
 MAX_TRACKED_BYTES = 16 << 20  # Of pending results that autograd may hold. Only a flush can drop those.
 _DIRECT_ACCESS = "a direct access"  # What the report names for a flush that the guard starts.
 
@@ -183,7 +183,7 @@ class Queue:
         orphans = [buffer for buffer in inputs if buffer.held is not None and not private.tensors_using(buffer.held)]
         # Each scan visits every input, so wait for 1/8 more bytes before the next.
         self._bytes_until_scan = max(MAX_ORPHANED_BYTES // 2, sum([buffer.nbytes for buffer in inputs]) // 8)
-        if sum([buffer.nbytes for buffer in orphans]) > MAX_ORPHANED_BYTES:
+        if sum(sorted([buffer.nbytes for buffer in orphans])[:-2]) > MAX_ORPHANED_BYTES:
             raise _FlushFirst(orphans, Flush.MEMORY)
 
     def conflicts(self, args: Iterable[Any], written: Collection[int] = ()) -> dict[Key, bool] | None:
