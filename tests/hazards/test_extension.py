@@ -29,7 +29,9 @@ def extension(request):
         built.rename(library)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
-    yield importlib.util.module_from_spec(importlib.util.spec_from_file_location("extension", library))
+    spec = importlib.util.spec_from_file_location("extension", library)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    yield module
     torch.set_num_threads(threads)
 
 

@@ -62,9 +62,9 @@ def sharded_training(block):
 
 
 dist.init_process_group("gloo")
-losses, update, step = sharded_training(lambda: npufuse.fusion(min_numel=0))
+losses, update, step = sharded_training(lambda: npufuse.fusion(min_numel=2))  # Not the step counters.
 torch.testing.assert_close(torch.tensor(losses), torch.tensor(sharded_training(contextlib.nullcontext)[0]))
-assert update.ops_fused > 100 and update.launches <= 12 and step.bytes_not_kept, (update, step.bytes_not_kept)
+assert update.ops_fused > 90 and update.launches <= 6 and step.bytes_not_kept, (update, step.bytes_not_kept)
 for program in (collectives, hooked_gradient):
     expected = program()
     with npufuse.fusion(min_numel=0) as report:
