@@ -10,7 +10,7 @@ from time import perf_counter
 from npufuse import forks
 from npufuse import torch_private as private
 from npufuse.api.boundaries import hooks
-from npufuse.backends.devices import is_capturing_graph
+from npufuse.backends.devices import host, is_capturing_graph
 from npufuse.frontend.mode import branches, foreign, parts
 from npufuse.frontend.mode.block import Block
 from npufuse.frontend.mode.guard import guard
@@ -40,6 +40,8 @@ def new_block(options: Options, home: Part, key: Hashable) -> Block:
         return Block(options, this_thread.mode, None, True)
     root = home.child(key, "the whole block")
     root.count(is_on := root.wants_mode(False))
+    if root.calls_off == 1:
+        host(options.backend).release_memory()
     return Block(options, this_thread.mode, root, is_on)
 
 

@@ -51,6 +51,9 @@ class Host:
     def draw_mask(self, mask: torch.Tensor, p: float, generator: torch.Generator | None = None) -> bool:
         return False
 
+    def release_memory(self) -> None:
+        """PyTorch's own ops will run from here on, and cannot use memory that is kept for the results of kernels."""
+
     def refuse(self, tensors: Sequence[torch.Tensor]) -> Refusal | None:
         return None
 
@@ -78,6 +81,10 @@ class NativeHost(Host):
 
     def draw_mask(self, mask: torch.Tensor, p: float, generator: torch.Generator | None = None) -> bool:
         return self.backend.runtime is not None and self.backend.runtime.draws.fill(mask, p, generator)
+
+    def release_memory(self) -> None:
+        if self.backend.runtime:
+            self.backend.runtime.pool.pause()
 
 
 @cache

@@ -58,6 +58,16 @@ def test_idle_memory_does_not_raise_the_peak(pool):
     assert pool.idle_bytes() <= 4 * MIB and others.numel()
 
 
+def test_a_paused_pool_keeps_nothing_until_it_is_used_again(pool):
+    results = [adopted(pool, 4 * LARGE).fill_(1) for _ in range(2)]
+    results.pop()
+    pool.pause()
+    results.pop()
+    assert pool.idle_bytes() == 0
+    adopted(pool, 4 * LARGE).fill_(1)
+    assert pool.idle_bytes() >= 4 * LARGE
+
+
 def test_blocks_never_overlap_and_little_stays_idle(pool):
     def churn(seed):
         rng, held = random.Random(seed), {}

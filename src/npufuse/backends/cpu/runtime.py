@@ -22,6 +22,7 @@ class Pool:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._adopt = library.npufuse_adopt
         self._adopt.argtypes, self._adopt.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t), None
+        self.pause = library.npufuse_pause
         self.idle_bytes = library.npufuse_idle_bytes
         self.idle_bytes.restype = ctypes.c_size_t
 

@@ -30,6 +30,7 @@ static struct {
     uintptr_t idle_bytes, used_bytes, peak_bytes;
     uintptr_t other_bytes, unsampled_bytes;  // What is resident outside the pool, and what has moved since that was read.
     uintptr_t process_peak_bytes;            // Of the used and the other bytes together.
+    int is_paused;                           // It keeps nothing idle until a block is next taken.
     int holder;  // The process in which a thread holds the lock, or 0.
 } pool;
 
@@ -141,6 +142,7 @@ static void *take(uintptr_t nbytes, int is_optional) {
     const uintptr_t bytes = PAGE + ROUND_UP(nbytes, PAGE);
     lock();
     watch_process(bytes);
+    pool.is_paused = 0;
     const int may_grow = !is_optional || pool.used_bytes + pool.idle_bytes + bytes <= SPARE_BYTES;
     if (may_grow && shortest(bytes, 0) < 0) map_more(bytes);
     const int at = shortest(bytes, 0);
@@ -165,7 +167,7 @@ static void give_back(void *data) {
     idle_limit();  // It notes the peak, of which this block is still a part.
     pool.used_bytes -= bytes;
     add_idle((extent_t){start, start + bytes});
-    trim(idle_limit());
+    trim(pool.is_paused ? 0 : idle_limit());
     unlock();
 }
 
@@ -193,6 +195,13 @@ void npufuse_adopt(owner_t *owner, void *data, uintptr_t nbytes) {
     const owner_t old = *owner;
     *owner = (owner_t){pooled, give_back, pooled};
     old.deleter(old.context);
+}
+
+void npufuse_pause(void) {
+    lock();
+    pool.is_paused = 1;
+    trim(0);
+    unlock();
 }
 
 uintptr_t npufuse_idle_bytes(void) { return pool.idle_bytes; }
