@@ -222,6 +222,22 @@ def test_memory_saved_keeps_the_forward_and_the_backward_pass_on(not_kept, stays
     assert model.modes[-1] == backward_modes[-1] == stays_on
 
 
+def test_the_forward_pass_pays_for_what_the_backward_pass_recomputes():
+    def outcome(recompute):
+        scope.with_statements.children.clear()
+        model, x = Probe(lambda x: chain(x).sin().sum()), torch.ones(4 * LARGE, requires_grad=True)
+        with npufuse.fusion(recompute=recompute) as report:
+            loss = model(x)
+            npufuse.flush()
+            (root,) = scope.with_statements.children.values()
+            (forward,) = root.children.values()
+            before = forward.added
+            loss.backward()
+        return report.bytes_not_kept > 0, forward.added > before
+
+    assert outcome(True) == (True, True) and outcome(False) == (False, False)
+
+
 def test_a_closure_is_not_charged_to_its_optimizer():
     model, table, modes = small_model(), nn.Parameter(torch.rand(4 * LARGE)), []
     optimizer = torch.optim.AdamW(model.parameters())

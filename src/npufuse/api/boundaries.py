@@ -141,8 +141,11 @@ def _visit_backward(caller: FrameType, keeps_graph: bool) -> Visit | None:
     dropping, block.forward_parts = block.dropping_part, frozenset()
     if not keeps_graph:
         block.dropping_part = None
+    if dropping is None:
+        return Visit(block, part)
     # Dropped results are recomputed in kernels, so the two passes have one account and step aside together.
-    return Visit(block, dropping, is_new_call=False) if dropping else Visit(block, part)
+    part.trials = min(part.trials, 1)
+    return Visit(block, dropping, is_new_call=False)
 
 
 def _visit_range(span: record_function, caller: FrameType) -> Visit | None:

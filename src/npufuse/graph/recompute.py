@@ -35,6 +35,7 @@ class Recipe:
     def __init__(self, signature: Signature, call: Call, operands: "list[tuple[Recipe | Source, int]]") -> None:
         self.signature, self.numbers, self.operands = signature, call.numbers, operands
         self.context: Context = call.context
+        self.part = call.part  # It pays for each repeat.
         self.nbytes: int = signature.outputs[0].nbytes
         self.sources: set[Source] = set()
         self.calls = 1  # An upper bound, since recipes may share others.

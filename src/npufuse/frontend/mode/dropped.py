@@ -81,6 +81,7 @@ class DroppedResults:
         if buffer and buffer.calls and buffer.context is context and buffer.recipe is recipe:
             return buffer
         call = Call(recipe.signature, recipe.numbers, context, 0, None)
+        call.part = recipe.part
         offsets = {}
         for at, (operand, offset) in enumerate(recipe.operands):
             buffer = self._queue(operand, context) if isinstance(operand, Recipe) else self._input(operand, context)

@@ -93,20 +93,25 @@ class Part:
 def credit(calls: list[Call], plan: Plan | None) -> None:
     """Shares out what a flush cost and saved among the parts that its calls came from, by the calls' traffic."""
     device = calls[0].context.device
-    costs, added, saved = device.backend.costs, FLUSH, 0.0
+    costs, host, eager, fused = device.backend.costs, FLUSH, 0.0, 0.0
     if plan:  # Starting a kernel is the host's work.
-        eager_starts, starts = costs.eager_op * len(calls), costs.launch * len(plan.schedule.steps)
-        added += starts - eager_starts
-        saved = plan.eager_seconds - eager_starts - costs.kernel_slowness * (plan.seconds - starts)
+        starts = costs.launch * len(plan.schedule.steps)
+        host, fused = host + starts, costs.kernel_slowness * (plan.seconds - starts)
+        eager = plan.eager_seconds - costs.eager_op * len(calls)
     traffic = sum([call.signature.traffic for call in calls]) or 1
-    for call in calls:
+    for position, call in enumerate(calls):
         if part := call.part:
-            signature = call.signature
-            part.added += added * signature.traffic / traffic + CAPTURED_OPERAND * len(call.buffers)
-            part.saved += saved * signature.traffic / traffic
-            if device.has_streams:
-                operands = [(view.shape, view.dtype.size) for view in signature.views]
-                part.device += device_seconds(str(signature.op), operands, costs)
+            signature, share = call.signature, call.signature.traffic / traffic
+            part.added += host * share + CAPTURED_OPERAND * len(call.buffers)
+            part.saved -= fused * share
+            if plan and call.buffers[-1].recipe is None:  # Eager would not have computed a dropped result again.
+                part.added -= costs.eager_op
+                part.saved += eager * share
+                if device.has_streams:
+                    operands = [(view.shape, view.dtype.size) for view in signature.views]
+                    part.device += device_seconds(str(signature.op), operands, costs)
+            elif plan and position in plan.schedule.left:  # The plan's times leave out PyTorch's kernels.
+                part.saved -= costs.seconds(signature.traffic, 0)
 
 
 def device_seconds(op: str, operands: Sequence[tuple[Sequence[int], int]], costs: Costs) -> float:
