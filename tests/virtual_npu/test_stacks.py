@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch_npu
-from transformers import AutoModelForCausalLM, Qwen3Config
+from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 from transformers.models.qwen3 import modeling_qwen3
 
 import npufuse
@@ -29,14 +29,14 @@ def vendors_ops(monkeypatch):
     monkeypatch.setattr(modeling_qwen3, "apply_rotary_pos_emb", rotate)
 
 
-def training_step(config, tokens):
+def training_step(config, tokens, mask):
+    """With no ready mask, the model would branch on a value that the device has not computed."""
     with torch.device("npu:0"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     ids = torch.randint(config.vocab_size, (1, tokens)).npu()
 
     def step():
-        # With no mask given, the model would branch on a value that the device has not computed.
-        model(ids, {"full_attention": None}, labels=ids, use_cache=False).loss.backward()
+        model(ids, mask, labels=ids, use_cache=False).loss.backward()
         model.zero_grad()
 
     return step
@@ -45,9 +45,29 @@ def training_step(config, tokens):
 def test_qwen3_with_the_vendors_ops_takes_far_fewer_launches(cann, vendors_ops):
     sizes = {"hidden_size": 256, "intermediate_size": 704, "vocab_size": 1008, "head_dim": 64}
     config = Qwen3Config(num_hidden_layers=4, num_attention_heads=4, num_key_value_heads=2, **sizes)
-    step = training_step(config, 136)
-    counts = [cann.launches()]
-    for run in (step, npufuse.fusion(min_numel=0)(step)):
+    step = training_step(config, 136, {"full_attention": None})
+
+    def launches(run):
+        before = cann.launches()
         run()
-        counts.append(cann.launches())
-    assert counts[2] - counts[1] <= 0.65 * (counts[1] - counts[0])
+        return cann.launches() - before
+
+    kept = launches(npufuse.fusion(min_numel=0, recompute=False)(step))
+    assert kept <= 0.65 * launches(step)
+    assert launches(npufuse.fusion(min_numel=0)(step)) <= kept + 5  # About one in each layer recomputes.
+
+
+def test_a_llama_step_peaks_far_below_eager():
+    sizes = {"hidden_size": 2048, "intermediate_size": 5504, "vocab_size": 1008, "num_attention_heads": 16}
+    mask = torch.empty(1, 1, 8200, 8200, dtype=torch.bool, device="npu")
+    step = training_step(LlamaConfig(num_hidden_layers=4, **sizes), 8200, mask)
+
+    def peak(run):
+        for _ in range(5):
+            torch.npu.reset_peak_memory_stats()
+            before = torch.npu.memory_allocated()
+            run()
+        return torch.npu.max_memory_allocated() - before
+
+    eager, kept, recomputed = peak(step), peak(npufuse.fusion(recompute=False)(step)), peak(npufuse.fusion(step))
+    assert recomputed < 0.65 * min(eager, kept)

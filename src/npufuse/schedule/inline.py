@@ -54,6 +54,7 @@ class _Inliner:
         self.stored = set(graph.live)  # The buffers that are written out, whatever is copied.
         self.loads: defaultdict[int, list[View]] = defaultdict(list)  # By buffer, less the repeats. Likewise:
         self.stores: defaultdict[int, list[View]] = defaultdict(list)
+        self.reduced: set[int] = set()  # A reduction reads them. It is never cut, and other readers may join it.
         for node in graph.nodes:
             _note(self.stores[node.store.buffer], node.store)
             for load in node.loads:
@@ -61,6 +62,8 @@ class _Inliner:
                     _note(self.loads[load.buffer], load)
                     if load.reach or not isinstance(node, Stage):
                         self.stored.add(load.buffer)
+                    elif node.reduces:
+                        self.reduced.add(load.buffer)
         self.volumes = {buffer: (_numel(self.loads[buffer]), _numel(views)) for buffer, views in self.stores.items()}
 
     def emit(self, node: Node, nesting: int = 0) -> None:
@@ -150,7 +153,9 @@ class _Inliner:
     def _cut(self, reader: Stage, slot: int, writer: Node) -> list[Stage] | None:
         """Cuts `reader` where the piece that `writer` stored begins and ends, if that is a range of one axis."""
         piece = writer.store
-        if reader.reduces or writer not in self.recompute_costs or piece.dtype is not reader.loads[slot].dtype:
+        if reader.reduces or piece.buffer in self.reduced:
+            return None
+        if writer not in self.recompute_costs or piece.dtype is not reader.loads[slot].dtype:
             return None
         reader = reader.remap(*split_at_strides(reader.loads[slot], piece.strides))
         load = reader.loads[slot]

@@ -7,7 +7,15 @@ from npufuse.backends.ascend.codegen.buffers import Buffers
 from npufuse.backends.ascend.codegen.primitives import PRIMITIVES as INSTRUCTIONS
 from npufuse.backends.ascend.codegen.tiling import MAX_COLUMNS
 from npufuse.backends.ascend.codegen.vector import COLUMN, FLOAT, INT, MASK, TILE, Code
-from npufuse.backends.ascend.rates import INSTRUCTION_CYCLES, L2_BANDWIDTH, L2_BYTES, REPEAT_LANES, Chip
+from npufuse.backends.ascend.rates import (
+    HOST_LAUNCH_SECONDS,
+    HOST_OP_SECONDS,
+    INSTRUCTION_CYCLES,
+    L2_BANDWIDTH,
+    L2_BYTES,
+    REPEAT_LANES,
+    Chip,
+)
 from npufuse.ir.costs import Costs
 from npufuse.ir.kernel import Kernel, Limits
 from npufuse.ir.prims import BF16, BOOL, F16, F32, I32, I64, PRIMITIVES, REDUCTIONS, Kind
@@ -40,10 +48,9 @@ _CHIP = Chip()
 COSTS = Costs(
     byte=1 / _CHIP.bandwidth,
     addition=(1 + _FIXED) / (_CHIP.cores * _CHIP.hertz * REPEAT_LANES),
-    # The host takes longer to start a kernel than the device does. These three are guesses.
-    launch=1e-5,
-    eager_op=1e-5,
-    build=3.0,
+    launch=HOST_LAUNCH_SECONDS,
+    eager_op=HOST_OP_SECONDS,
+    build=3.0,  # A guess.
     cache_bytes=L2_BYTES,
     cached_byte=1 / L2_BANDWIDTH,
     reread_bytes=512 << 10,  # A guess, far below the second-level cache, because the results stream through it too.

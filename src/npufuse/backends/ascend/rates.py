@@ -22,9 +22,9 @@ CORE_BYTES_PER_CYCLE = 128  # The most that one core reads, or writes, when the 
 L2_BYTES, L2_BANDWIDTH = 192 << 20, 7e12  # All cores share this cache.
 
 LAUNCH_SECONDS = 2.7e-6  # The device's time for a kernel that does nothing, as a third party measured it on a 910B3.
-# The host runs beside the device. These two are this project's own, from the real torch_npu on a stand-in for CANN.
-HOST_OP_SECONDS = 1.5e-5  # For one of torch_npu's ops, from Python.
-HOST_LAUNCH_SECONDS = 5e-6  # To put a generated kernel on the task queue.
+# The host runs beside the device. On a stand-in for CANN, which adds no time of its own, one of torch_npu's ops took
+# about 18 us in a model, and a launch under 10. A third party measured 16 to 18 us for a launch on a 910B2.
+HOST_OP_SECONDS = HOST_LAUNCH_SECONDS = 1.6e-5
 
 
 class Chip(NamedTuple):
