@@ -110,14 +110,15 @@ def test_a_flop_counter_counts_as_in_eager(counter_inside):
     x, weight = whole(3, 4, 5).requires_grad_(), whole(5, 6).requires_grad_()
 
     def step():
-        torch.autograd.grad(torch.bmm(x, weight.expand(3, 5, 6)) + x @ weight, (x, weight), torch.ones(3, 4, 6))
+        result = torch.bmm(x, weight.expand(3, 5, 6)) + x @ weight
+        return result, torch.autograd.grad(result, (x, weight), torch.ones(3, 4, 6))
 
     with FlopCounterMode(display=False) as eager:
         step()
     counter, block = FlopCounterMode(display=False), fused()
     outer, inner = (block, counter) if counter_inside else (counter, block)
     with outer as first, inner:
-        step()
+        _kept = step()
     assert counter.get_flop_counts() == eager.get_flop_counts() and eager.get_total_flops()
     assert not counter_inside or first.gemms == 6
 
