@@ -182,6 +182,34 @@ def test_a_cache_is_not_copied_to_change_a_row(allocated):
     assert max(allocated, default=0) <= 48 and report.launches <= 2
 
 
+def test_no_small_update_copies_or_walks_its_table(allocated):
+    @torch.library.custom_op("npufuse_test::stamp", mutates_args=("table",))
+    def stamp(table: torch.Tensor, row: torch.Tensor) -> None:
+        table[3].copy_(row)
+
+    def function(table, row, positions):
+        table.view(-1, 32)[positions] = row[:32] * 2 + 1
+        table[7:9] += 0.5
+        table[:2, 9:11] *= 3
+        stamp(table[10:], row * 3 - 1)
+        return table.scatter_(1, positions[None], 4.0)
+
+    report = assert_as_eager(function, lambda: (torch.randn(512, 64), torch.randn(64), torch.tensor([40, 2])))
+    assert max(allocated, default=0) <= 64 and report.bytes_moved < 4096
+
+
+def test_an_input_is_read_after_an_update_of_one_that_overlaps_it():
+    def function(target, source):
+        target.add_(10)
+        return source * 2 + 1
+
+    run = compiled(function)
+    run(torch.zeros(6), torch.zeros(6))
+    ours, theirs = torch.arange(9.0), torch.arange(9.0)
+    assert torch.equal(run(ours[:6], ours[3:]), function(theirs[:6], theirs[3:])) and torch.equal(ours, theirs)
+    assert npufuse.compiled_report().launches
+
+
 @pytest.mark.parametrize("foreach", [False, True])
 def test_an_optimizer_step_stores_nothing_but_its_state(allocated, foreach):
     ours = [torch.nn.Parameter(torch.randn(shape)) for shape in [(40, 30), (50,), (40, 30)]]
