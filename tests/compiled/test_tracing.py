@@ -194,6 +194,10 @@ def test_an_op_whose_result_has_other_strides_than_tracing_expects():
         assert actual[0][1].is_contiguous() and npufuse.compiled_report().launches
 
 
+def test_a_graph_with_no_inputs():
+    assert_as_eager(lambda: torch.rand(5, 7) * 2 + 1, list)
+
+
 def test_a_class_out_of_range_raises():
     run = compiled(lambda classes: F.one_hot(classes, 3) * 2 + 1, min_numel=0)
     for bad in (3, -1):

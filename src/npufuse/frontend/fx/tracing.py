@@ -191,12 +191,12 @@ def _is_stream_call(node: Node) -> bool:
     return is_handle or str(node.target).startswith("streams.")
 
 
-def _last_node() -> Node:
-    return next(iter(reversed(private.graph_being_traced().nodes)))
+def _last_node() -> Node | None:
+    return next(iter(reversed(private.graph_being_traced().nodes)), None)
 
 
-def _nodes_since(start: Node) -> Iterator[Node]:
-    return takewhile(lambda node: node is not start, reversed(start.graph.nodes))
+def _nodes_since(start: Node | None) -> Iterator[Node]:
+    return takewhile(lambda node: node is not start, reversed(private.graph_being_traced().nodes))
 
 
 def _resize(op: Any, x: torch.Tensor, size: Any, *settings: Any) -> torch.Tensor:
