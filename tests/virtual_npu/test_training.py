@@ -117,6 +117,19 @@ def test_an_index_that_may_be_out_of_range_is_torch_npus_to_judge(cann, name, fu
     assert cann.calls("aclrtSynchronizeStream") == waits and report.launches == 1
 
 
+@pytest.mark.parametrize("reader", ["the backward pass", "a copy after the block"])
+def test_a_result_that_was_not_kept_is_computed_again(reader):
+    host = torch.randn(1 << 14, requires_grad=True)
+    x = host.detach().npu().requires_grad_()
+    with npufuse.fusion(min_numel=0) as report:
+        middle = x * 2
+        y = middle * middle
+        npufuse.flush()
+        if reader == "the backward pass":
+            assert_close(torch.autograd.grad(y, x, x.detach())[0].cpu(), 8 * host * host)
+    assert report.bytes_not_kept and torch.equal(middle.cpu(), host * 2)
+
+
 def test_a_split_reduction_uses_a_workspace_on_the_device():
     x = torch.randint(-8, 9, (1 << 20,)).float()
     there = x.npu()
