@@ -64,4 +64,4 @@ def test_the_ir_and_the_scheduler_know_nothing_of_torch():
 def test_no_type_name_is_defined_twice():
     trees = [ast.parse(path.read_text()) for path in MODULES.values()]
     names = Counter(node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
-    assert {name for name, count in names.items() if count > 1} <= {"Call", "Operand", "Step", "Trace"}
+    assert not [name for name, count in names.items() if count > 1]

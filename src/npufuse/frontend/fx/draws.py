@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from npufuse.backends.devices import host
-from npufuse.frontend.fx.steps import KERNELS, PlanRun, Step
+from npufuse.frontend.fx.steps import KERNELS, CallStep, PlanRun
 from npufuse.frontend.mode import dropout
 from npufuse.lowering.infer import is_dense
 from npufuse.report import Report
@@ -28,9 +28,9 @@ def are_native() -> bool:
     return host("auto").draw_mask(torch.empty(1, dtype=torch.bool, device="cpu"), 0.5, torch.Generator())
 
 
-def count_as_fused(steps: list[Step | PlanRun], report: Report) -> None:
+def count_as_fused(steps: list[CallStep | PlanRun], report: Report) -> None:
     """Which generator later calls will use is known only when a recording ends."""
-    draws = [step for step in steps if isinstance(step, Step) and step.function is draw]
+    draws = [step for step in steps if isinstance(step, CallStep) and step.function is draw]
     if draws and are_native():
         causes: set[Any] = {step.account for step in draws}
         report.kernel_seconds += sum([report.costs.pop(cause).seconds for cause in causes])

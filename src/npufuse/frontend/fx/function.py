@@ -19,7 +19,7 @@ from npufuse.frontend.fx.nodes import (
     written,
 )
 from npufuse.frontend.fx.partition import Partition
-from npufuse.frontend.fx.tracing import Trace
+from npufuse.frontend.fx.tracing import JointGraph
 from npufuse.refusal import Refusal, Refused
 from npufuse.torch_private import bump_versions, hide_from_dynamo
 from npufuse.torch_private.tracing import is_transformed, take_saved_tensors
@@ -28,7 +28,7 @@ aten: Any = torch.ops.aten
 
 
 class CompiledFunction:
-    def __init__(self, trace: Trace, caller: Caller) -> None:
+    def __init__(self, trace: JointGraph, caller: Caller) -> None:
         self._module, self._caller, self._wanted, self._bumps = trace.module, caller, trace.wanted, trace.bumps
         self._held = tuple(trace.held)
         graph, inputs = trace.module.graph, trace.module.graph.find_nodes(op="placeholder")

@@ -8,7 +8,7 @@ from weakref import ref
 import torch
 
 from npufuse.frontend.fx.slots import Slots
-from npufuse.frontend.fx.steps import PlanRun, Step
+from npufuse.frontend.fx.steps import CallStep, PlanRun
 from npufuse.frontend.mode.queue import Unbuilt, queue
 from npufuse.graph.calls import Buffer, Call
 from npufuse.graph.pending import MAX_NODES, CallGraph
@@ -21,7 +21,7 @@ from npufuse.torch_private import has_memory, storage_of
 
 
 class Pending:
-    def __init__(self, slots: Slots, steps: list[Step | PlanRun]) -> None:
+    def __init__(self, slots: Slots, steps: list[CallStep | PlanRun]) -> None:
         """Each flush adds its plan to `steps`."""
         self.graph, self.ran_as_planned = CallGraph(), True
         self._slots, self._steps = slots, steps
@@ -52,7 +52,7 @@ class Pending:
             if output.nbytes:
                 buffers[slot] = next(fresh)
             else:  # No plan knows of it.
-                self._steps.append(Step(None, allocations=[slots.allocation(result)]))
+                self._steps.append(CallStep(None, allocations=[slots.allocation(result)]))
         self._buffers |= buffers
         return results
 

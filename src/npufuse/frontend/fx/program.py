@@ -5,7 +5,7 @@ from itertools import count
 from typing import Any
 
 from npufuse.frontend.fx import source, workspace
-from npufuse.frontend.fx.steps import Layout, PlanRun, Step
+from npufuse.frontend.fx.steps import CallStep, Layout, PlanRun
 from npufuse.graph.calls import Context
 from npufuse.report import Report
 from npufuse.torch_private import is_profiling
@@ -13,7 +13,7 @@ from npufuse.torch_private import is_profiling
 
 @dataclass
 class Program:
-    steps: list[Step | PlanRun]
+    steps: list[CallStep | PlanRun]
     outputs: Any
     slot_count: int
     input_layouts: list[Layout | None]
@@ -42,7 +42,7 @@ class Program:
 
     def _write(self, is_watched: bool, has_workspace: bool) -> source.Replay:
         """It waits for the first repeat, so that a size which never comes again does not pay for it."""
-        steps: list[Step] = []
+        steps: list[CallStep] = []
         new_slot = count(self.slot_count).__next__
         for step in self.steps:
             steps += step.steps(new_slot, is_watched) if isinstance(step, PlanRun) else [step]

@@ -18,7 +18,7 @@ from npufuse.frontend.fx.nodes import IS_SHAREABLE, KEEPS_ORDER, NOT_KEPT, examp
 from npufuse.frontend.fx.pending import Pending
 from npufuse.frontend.fx.program import Program
 from npufuse.frontend.fx.slots import Slots
-from npufuse.frontend.fx.steps import PlanRun, Result, Step, found, mapped
+from npufuse.frontend.fx.steps import CallStep, PlanRun, Result, found, mapped
 from npufuse.frontend.mode import routes
 from npufuse.frontend.mode.eager import Composite, Eager, Kwargs, ViewRoute
 from npufuse.frontend.mode.fusable import Foreach, Fusable, returned_by
@@ -60,7 +60,7 @@ class Recording(Interpreter):
         self.report = Report()
         self.program: Program | None = None  # It stays None if a later call cannot repeat this one.
         self._slots = Slots(options.backend)
-        self._steps: list[Step | PlanRun] = []
+        self._steps: list[CallStep | PlanRun] = []
         self._pending = Pending(self._slots, self._steps)
         self._contexts: dict[object, Context] = {}
         self._is_repeatable = not options.verify
@@ -107,7 +107,7 @@ class Recording(Interpreter):
 
     def _counts(self) -> Report:
         """What every call adds to a report, beyond what its steps charge."""
-        charged = Counter([step.account for step in self._steps if isinstance(step, Step)])
+        charged = Counter([step.account for step in self._steps if isinstance(step, CallStep)])
         costs = {cause: Cost(n) for cause, cost in self.report.costs.items() if (n := cost.count - charged[cause]) > 0}
         return Report(costs=costs, **{name: getattr(self.report, name) for name in _COUNTS.split()})
 
@@ -178,7 +178,7 @@ class Recording(Interpreter):
         if not self._slots.is_plain(result) or kwargs.get("pin_memory"):
             return self._run_eagerly(route, args, kwargs, None)
         self._slots.add(result)
-        self._steps.append(Step(None, allocations=[self._slots.allocation(result)]))
+        self._steps.append(CallStep(None, allocations=[self._slots.allocation(result)]))
         return result
 
     def _call(self, route: Eager, args: tuple, kwargs: Kwargs) -> Any:
@@ -212,12 +212,12 @@ class Recording(Interpreter):
             require(signature.indices_hold(tensors, numbers))
             if not all(self._slots.of(each) in self._slots.constants for each in indices.values()):
                 check = IndexCheck(route, signature, indices, numbers, args, kwargs)
-                self._steps.append(Step(check, (self._slots.operands(indices),)))
+                self._steps.append(CallStep(check, (self._slots.operands(indices),)))
         for position in signature.host_numbers:  # A 0-dim host tensor among a device's tensors is passed at launch.
             self._pending.settle([tensor := tensors[position]])
             numbers.append(self._slots.add_variable(tensor.item()))
             result = Result(len(self._slots.owners) - 1, (), None)
-            self._steps.append(Step(torch.Tensor.item, (self._slots.operand(tensor),), results=[result]))
+            self._steps.append(CallStep(torch.Tensor.item, (self._slots.operand(tensor),), results=[result]))
         if (device := signature.device) not in self._contexts:
             self._contexts[device] = Context(self.options, self.report, device, device.current_stream())
         call = Call(signature, numbers, self._contexts[device], 1, self._line)
@@ -237,7 +237,7 @@ class Recording(Interpreter):
         self, kernel: Callable[..., Any], args: tuple, kwargs: Kwargs, cause: Any, is_opaque: bool = False
     ) -> Any:
         slots, tensors = self._slots, found((args, kwargs), torch.Tensor)
-        step = Step(kernel, slots.operands(args), slots.operands(kwargs), cause)
+        step = CallStep(kernel, slots.operands(args), slots.operands(kwargs), cause)
         start = perf_counter()
         returned = kernel(*args, **kwargs)
         seconds = perf_counter() - start

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from npufuse.backends.devices import device_for
-from npufuse.frontend.fx.steps import Allocation, Layout, Operand, found, mapped
+from npufuse.frontend.fx.steps import Allocation, Layout, SlotView, found, mapped
 from npufuse.lowering.key import PLAIN
 from npufuse.refusal import Refused
 from npufuse.torch_private import is_zero_tensor
@@ -88,19 +88,19 @@ class Slots:
         layout = tuple(tensor.shape), tensor.stride()
         return Allocation(self.of(tensor), device_for(tensor.device, self.backend), tensor.dtype, layout)
 
-    def operand(self, tensor: Any) -> Operand:
+    def operand(self, tensor: Any) -> SlotView:
         slot = self.of(tensor)
         layout, offset, _ = self.owners[slot]
         if layout is None:
-            return Operand(slot)
+            return SlotView(slot)
         placement = tuple(tensor.shape), tensor.stride(), tensor.storage_offset() - offset
-        return Operand(slot, None if placement == (*layout, 0) else placement)
+        return SlotView(slot, None if placement == (*layout, 0) else placement)
 
     def operands(self, value: Any) -> Any:
         return mapped(mapped(value, torch.Tensor, self.operand), float, self.number)
 
     def number(self, value: Any) -> Any:
-        return Operand(self.variables[id(value)][0]) if id(value) in self.variables else value
+        return SlotView(self.variables[id(value)][0]) if id(value) in self.variables else value
 
     def outputs(self, outputs: Any, inputs: dict[int, int]) -> Any:
         """`inputs` has the `id` of each input by its slot.
@@ -111,12 +111,12 @@ class Slots:
         tensors = {id(tensor): tensor for tensor in found(outputs, torch.Tensor)}
         users = Counter([*inputs, *self.attributes, *map(self.of, tensors.values())])
 
-        def output(tensor: torch.Tensor) -> Operand:
+        def output(tensor: torch.Tensor) -> SlotView:
             operand = self.operand(tensor)
             slot, layout = operand.slot, self.owners[operand.slot].layout
             is_owner = operand.placement is None and owners.setdefault(slot, id(tensor)) == id(tensor)
             if layout is None or users[slot] == 1 or is_owner:
                 return operand
-            return Operand(slot, operand.placement or (*layout, 0), is_tracked=True)
+            return SlotView(slot, operand.placement or (*layout, 0), is_tracked=True)
 
         return mapped(mapped(outputs, torch.Tensor, output), float, self.number)

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from npufuse.frontend.fx import workspace
-from npufuse.frontend.fx.steps import KERNELS, VENDOR, Address, Allocation, Layout, Operand, Result, Step, found
+from npufuse.frontend.fx.steps import KERNELS, VENDOR, Address, Allocation, CallStep, Layout, Result, SlotView, found
 from npufuse.report import Report
 from npufuse.torch_private import below_autograd, pointer_of, reinterpret, storage_of
 
 Replay = Callable[[list[Any], Report], Any]
 
-_SLOTS = Operand, Address
+_SLOTS = SlotView, Address
 
 
 def write(
-    steps: list[Step], outputs: Any, layouts: list[Layout | None], constants: dict[int, Any], uses_workspace: bool
+    steps: list[CallStep], outputs: Any, layouts: list[Layout | None], constants: dict[int, Any], uses_workspace: bool
 ) -> Replay:
     """`layouts` has that of each input. The function empties its list of inputs, to free each after its last use."""
     uses = [found((step.args, step.kwargs), _SLOTS) for step in steps]
@@ -92,7 +92,7 @@ class _Writer:
         if (nbytes := workspace.size_of(allocation)) >= workspace.MAX_TENSOR_BYTES:
             self.lines.append(f"{self.name(device.prepare_write)}(storage_of(t{slot}), {nbytes:d})")
 
-    def call(self, step: Step) -> None:
+    def call(self, step: CallStep) -> None:
         arguments = list(map(self.expression, step.args))
         if step.kwargs.keys() == {"out"}:
             arguments.append(f"out={self.expression(step.kwargs['out'])}")
@@ -135,7 +135,7 @@ class _Writer:
     def expression(self, value: Any) -> str:
         if isinstance(value, Address):
             return self._address(value.slot, value.offset)
-        if isinstance(value, Operand):
+        if isinstance(value, SlotView):
             return self._operand(value)
         if not found(value, _SLOTS):
             return self.name(value)
@@ -153,7 +153,7 @@ class _Writer:
             self.lines.append(f"p{slot} = pointer_of(t{slot})")
         return f"p{slot} + {offset:d}" if offset else f"p{slot}"
 
-    def _operand(self, operand: Operand) -> str:
+    def _operand(self, operand: SlotView) -> str:
         slot, placement = operand.slot, operand.placement
         owner = self.name(self.fixed[slot]) if slot in self.fixed else f"t{slot}"
         if placement is None:
@@ -171,7 +171,7 @@ class _Writer:
             self.lines.append(f"{views[placement]} = reinterpret({owner}, {shape}, {strides}, {offset})")
         return views[placement]
 
-    def _take(self, result: Result, step: Step) -> None:
+    def _take(self, result: Result, step: CallStep) -> None:
         tensor, self.layouts[result.slot] = f"t{result.slot}", result.layout
         self.lines.append(f"{tensor} = returned{''.join(f'[{index:d}]' for index in result.path)}")
         if result.layout:

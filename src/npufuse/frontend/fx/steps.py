@@ -24,7 +24,7 @@ _ATOMS = frozenset({int, bool, type(None)})  # Most arguments are, and `isinstan
 
 
 @dataclass(frozen=True, slots=True)
-class Operand:
+class SlotView:
     """What a slot holds, or a view of it."""
 
     slot: int
@@ -52,7 +52,7 @@ class Result(NamedTuple):
 
 
 @dataclass(slots=True)
-class Step:
+class CallStep:
     """One call. Its arguments may hold operands and addresses, at any depth."""
 
     function: Callable[..., Any] | None  # None if the step only allocates.
@@ -73,7 +73,7 @@ class PlanRun(NamedTuple):
     slots: dict[int, int]  # By the plan's slot, that of each input and of each result that is still needed.
     views: dict[int, View]  # By the plan's slot, how the first call to use it sees it.
 
-    def steps(self, new_slot: Callable[[], int], is_watched: bool) -> Iterator[Step]:
+    def steps(self, new_slot: Callable[[], int], is_watched: bool) -> Iterator[CallStep]:
         plan, device = self.plan, self.context.device
         numbers, slots, owners = self.numbers + plan.constants, dict(self.slots), dict(self.views)
         ready = plan.ready_steps(self.context, is_watched)
@@ -91,16 +91,16 @@ class PlanRun(NamedTuple):
             values = [numbers[position] for position in scalars]
             if launch:
                 addresses = [offset if own == IOTA else Address(slots[own], offset) for own, offset in operands]
-                yield Step(launch, (addresses, values), {}, KERNELS, allocations)
+                yield CallStep(launch, (addresses, values), {}, KERNELS, allocations)
             else:
                 assert all(TORCH_DTYPES[owners[own].dtype] is dtype for own, dtype, *_ in operands)
-                *loads, store = [Operand(slots[own], tuple(placement)) for own, _, *placement in operands]
+                *loads, store = [SlotView(slots[own], tuple(placement)) for own, _, *placement in operands]
                 if (
                     run is gemm.multiply and not values and len(operands[-1][2]) == 2
                 ):  # The commonest, one frame sooner.
-                    yield Step(torch.mm, tuple(loads), {"out": store}, VENDOR, allocations)
+                    yield CallStep(torch.mm, tuple(loads), {"out": store}, VENDOR, allocations)
                 else:
-                    yield Step(run, (store, loads, values), {}, VENDOR, allocations)
+                    yield CallStep(run, (store, loads, values), {}, VENDOR, allocations)
 
 
 def _views(works: Any) -> list[View]:

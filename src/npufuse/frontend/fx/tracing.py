@@ -26,7 +26,7 @@ aten: Any = torch.ops.aten
 
 
 @dataclass
-class Trace:
+class JointGraph:
     held: list[torch.Tensor]  # Attributes of Dynamo's graph, such as an optimizer's state. They follow the inputs.
     module: GraphModule = field(init=False)
     wanted: list[int] = field(default_factory=list)  # The positions of the inputs that get a gradient.
@@ -41,11 +41,11 @@ class Trace:
         return [list(islice(nodes, count)) for count in self.counts]
 
 
-def trace(module: GraphModule, inputs: Sequence[Any]) -> Trace:
+def trace(module: GraphModule, inputs: Sequence[Any]) -> JointGraph:
     """Raises `Untraceable`, or whatever tracing raises, for a graph that one autograd node cannot stand for."""
     attributes = {node: attrgetter(str(node.target))(module) for node in module.graph.find_nodes(op="get_attr")}
     held = {id(value): value for value in attributes.values() if isinstance(value, torch.Tensor)}
-    result, is_grad_enabled, every = Trace([*held.values()]), torch.is_grad_enabled(), [*inputs, *held.values()]
+    result, is_grad_enabled, every = JointGraph([*held.values()]), torch.is_grad_enabled(), [*inputs, *held.values()]
     if not all(type(x) in PLAIN or private.is_fake(x) for x in every if isinstance(x, torch.Tensor)):
         raise Untraceable("an input is a tensor subclass")
     if any(getattr(x, "is_mkldnn", False) for x in every) or any(n.target == "to_mkldnn" for n in module.graph.nodes):
@@ -78,7 +78,7 @@ def _as_leaf(x: Any) -> Any:
     return x.detach().requires_grad_(x.requires_grad) if is_tied else x
 
 
-def _run_both_passes(forward: Callable[[], Any], inputs: Sequence[Any], result: Trace) -> Any:
+def _run_both_passes(forward: Callable[[], Any], inputs: Sequence[Any], result: JointGraph) -> Any:
     tensors = {at: x for at, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
     versions = {at: private.version_of(x) for at, x in tensors.items()}
     sources = {at: x for at, x in tensors.items() if x.requires_grad}

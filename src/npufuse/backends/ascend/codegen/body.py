@@ -19,10 +19,10 @@ from npufuse.backends.ascend.codegen.vector import (
     INT,
     MASK,
     TILE,
-    Call,
     Code,
     Lanes,
     Register,
+    VectorCall,
 )
 from npufuse.backends.base import BuildError
 from npufuse.ir.kernel import Kernel, Stride
@@ -40,7 +40,9 @@ class Section:
     def put_reads_first(self) -> None:
         """The vector unit has to wait for these copies, and then does so only once."""
         if self.reads.calls:
-            before, after = (Call(f"handOver<HardEvent::{event}>", (), 0, False) for event in ("V_MTE2", "MTE2_V"))
+            before, after = (
+                VectorCall(f"handOver<HardEvent::{event}>", (), 0, False) for event in ("V_MTE2", "MTE2_V")
+            )
             self.code.calls[:0] = [before, *self.reads.calls, after]
 
 
@@ -109,7 +111,7 @@ class Body:
         return {call.function for section in (self.prologue, *self.sections) for call in section.code.calls}
 
     @cached_property
-    def tile_calls(self) -> list[Call]:
+    def tile_calls(self) -> list[VectorCall]:
         """The calls that go over a whole tile at every visit."""
         codes = [section.code for section in self.sections if section.code.room == TILE and not section.is_held]
         return [call for code in codes for call in code.usual_calls]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from npufuse.backends.ascend.codegen.body import Body
 from npufuse.backends.ascend.codegen.footprint import INPUTS, OUTPUTS, TEMPORARIES, THIRD, THIRDS, Area, Footprint
-from npufuse.backends.ascend.codegen.vector import END, IF, TILE, Call, Code, Register, Room, Tensor
+from npufuse.backends.ascend.codegen.vector import END, IF, TILE, Code, Register, Room, Tensor, VectorCall
 
 _READ_THEIR_RESULT = frozenset({"FusedMulAdd", "Axpy", "addToColumnSums"})
 _FLOATS = TILE.per_lane_group
@@ -91,10 +91,10 @@ class Buffers:
         self.variables = {self._variable(tensor): tensor for tensor in tensors}
         self.footprint = Footprint(self.areas)
 
-    def _registers(self, call: Call) -> list[Register]:
+    def _registers(self, call: VectorCall) -> list[Register]:
         return [self._renamed.get(register, register) for register in call.registers]
 
-    def _ports_of(self, call: Call) -> _Ports | None:
+    def _ports_of(self, call: VectorCall) -> _Ports | None:
         """None for a call that has the time to wait for a bank. Masks and single blocks are too small to count."""
         registers = self._registers(call)
         if call.function == "spreadColumn":
@@ -199,7 +199,7 @@ class Buffers:
         return f"{slot.area.kind[0]}{self._numbers[slot]}_{tensor.type.removesuffix('_t')}"
 
 
-def _needless_copies(calls: list[Call], placed: set[Register]) -> dict[Register, Register]:
+def _needless_copies(calls: list[VectorCall], placed: set[Register]) -> dict[Register, Register]:
     """An instruction that overwrites an operand is given a copy. A temporary that dies in one can be that copy."""
     last = {register: call for call in calls for register in call.registers}
     renamed: dict[Register, Register] = {}

@@ -61,7 +61,7 @@ class Tensor(NamedTuple):
     type: str
 
 
-class Call(NamedTuple):
+class VectorCall(NamedTuple):
     function: str
     arguments: tuple[Tensor | str, ...]
     written: int  # How many of the first arguments it writes.
@@ -89,19 +89,19 @@ class Code:
     room: Room
     prologue: "Code | None" = None  # The code that runs once, before this.
     count: str = "count"
-    calls: list[Call] = field(default_factory=list)
+    calls: list[VectorCall] = field(default_factory=list)
     _results: dict[tuple[object, ...], "Lanes"] = field(default_factory=dict)
 
     def call(self, function: str, *arguments: "Lanes | str", written: int = 1, in_place: bool = False) -> None:
         operands = tuple(each.operand if isinstance(each, Lanes) else each for each in arguments)
-        self.calls.append(Call(function, operands, written, in_place))
+        self.calls.append(VectorCall(function, operands, written, in_place))
 
     def over(self, room: Room, count: str) -> "Code":
         """The same sequence, for instructions that cover other lanes."""
         return replace(self, room=room, prologue=None, count=f"static_cast<int32_t>({count})")
 
     @property
-    def usual_calls(self) -> list[Call]:
+    def usual_calls(self) -> list[VectorCall]:
         """Those that every tile takes, if no copy of a dying value has to be made."""
         calls, is_rare = [], False
         for call in self.calls:
