@@ -223,3 +223,36 @@ def test_an_optimizer_step_stores_nothing_but_its_state(allocated, foreach):
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(optimizer.state_dict()["state"] for optimizer in optimizers))
     assert npufuse.compiled_report().launches and max(allocated, default=0) <= 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: [(a + b).view(-1)],
+        lambda a, b: [(a.view(4, 4) + b).sin()],
+        lambda a, b: [a + 1, b + 1],
+    ],
+    ids=["a view of the upstream gradient", "a view and its base", "one upstream gradient twice"],
+)
+def test_inputs_with_equal_gradients_accumulate_them_apart(function):
+    def gradients(run):
+        torch.manual_seed(0)
+        inputs, found = random((4, 4), (4, 4), grad=True)(), []
+        for _ in range(2):
+            for _ in range(2):
+                total = sum(run(*inputs))
+                (total * torch.randn_like(total)).sum().backward()
+            for x in inputs:
+                found.append(x.grad)
+                x.grad = None
+        return found
+
+    torch.testing.assert_close(gradients(compiled(function)), gradients(function))
+
+
+def test_a_view_that_is_the_gradient_of_two_inputs_stays_one_tensor():
+    run = compiled(lambda a, b: (a + b).view(-1))
+    for _ in range(2):
+        inputs = random((4, 4), (4, 4), grad=True)()
+        first, second = torch.autograd.grad(run(*inputs), inputs, torch.randn(16))
+        assert first is second

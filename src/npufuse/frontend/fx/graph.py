@@ -1,7 +1,7 @@
 """One traced graph, with a program for each layout of its inputs."""
 
 import re
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from operator import getitem, itemgetter
@@ -21,6 +21,7 @@ from npufuse.frontend.mode.block import Block, open_blocks
 from npufuse.frontend.mode.fusable import Fusable
 from npufuse.frontend.mode.queue import queue
 from npufuse.ir.view import extent
+from npufuse.lowering.infer import is_dense
 from npufuse.lowering.key import describe
 from npufuse.lowering.options import Options
 from npufuse.refusal import Flush, Refusal, Refused
@@ -100,6 +101,7 @@ class CompiledGraph:
         self._floats = list({(at, route.declaration): None for at, route in routes if isinstance(route, Fusable)})
         self._is_mutated = [bool(aliases.writers[inputs[at]]) for at in self._tensor_positions]
         self._mutates = any(self._is_mutated)
+        self._twins = _possible_twins(graph, aliases) if is_backward else []
         self._needs_offsets = any(
             re.match(r"aten\.(as_strided|sym_storage_offset)", str(n.target)) for n in graph.nodes
         )
@@ -144,11 +146,13 @@ class CompiledGraph:
         if self._mutates and _overlap(tensors, entry.spans, self._is_mutated):
             if not self._is_backward:
                 raise Refused(Refusal.OVERLAP)
-            return self._record(None, entry, inputs, report, Refusal.OVERLAP)
+            return _set_apart(self._record(None, entry, inputs, report, Refusal.OVERLAP), self._twins)
         del tensors
         if entry.program:
-            return entry.program.run(inputs, report)
-        return self._record(key, entry, inputs, report, self._refusal)
+            outputs = entry.program.run(inputs, report)
+        else:
+            outputs = self._record(key, entry, inputs, report, self._refusal)
+        return _set_apart(outputs, self._twins) if len(self._twins) > 1 else outputs
 
     def _key(self, inputs: list[Any], tensors: Any) -> Hashable:
         """All that a program depends on, beyond the inputs' layouts and what Dynamo guards."""
@@ -203,6 +207,30 @@ def _accelerators(graph: Graph, options: Options) -> list[Device]:
         with suppress(Refused):
             found.append(device_for(device, options.backend))
     return [device for device in found if device.has_streams]
+
+
+def _possible_twins(graph: Graph, aliases: Aliases) -> list[int]:
+    """The positions of the gradients that may share memory. Any two upstream gradients may be one tensor."""
+    gradients: Any = graph.output_node().args[0]
+    owners = {at: aliases.owner[x] for at, x in enumerate(gradients) if x}
+    counts = Counter(owners.values())
+    return [at for at, owner in owners.items() if counts[owner] > 1 or owner.op == "placeholder"]
+
+
+def _set_apart(gradients: list[Any], positions: list[int]) -> list[Any]:
+    """Copies a gradient that another tensor among them overlaps. Autograd takes a dense tensor that nothing else refers
+    to as an input's `grad`, and later adds to it in place. It does see to one tensor that it gets twice."""
+    twins = [gradients[at] for at in positions]
+    dense = {id(x): x for x in twins if x.layout is torch.strided and is_dense(x.shape, x.stride())}
+    if len(dense) < 2:
+        return gradients
+    copies, end = {}, 0
+    for start, span, key in sorted([(pointer_of(x), _span(x), key) for key, x in dense.items()]):
+        if start < end:
+            copies[key] = dense[key].clone()
+        else:
+            end = start + span
+    return [copies.get(id(x), x) for x in gradients]
 
 
 def _span(tensor: torch.Tensor) -> int:

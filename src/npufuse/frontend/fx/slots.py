@@ -119,4 +119,5 @@ class Slots:
                 return operand
             return SlotView(slot, operand.placement or (*layout, 0), is_tracked=True)
 
-        return mapped(mapped(outputs, torch.Tensor, output), float, self.number)
+        views = {key: output(tensor) for key, tensor in tensors.items()}  # One object for each tensor.
+        return mapped(mapped(outputs, torch.Tensor, lambda tensor: views[id(tensor)]), float, self.number)

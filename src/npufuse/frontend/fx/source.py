@@ -66,6 +66,7 @@ class _Writer:
         self.places = workspace.Places()
         self.addressed: set[int] = set()
         self.views: defaultdict[int, dict[Any, str]] = defaultdict(dict)  # By slot and placement, a variable.
+        self.tracked: dict[int, str] = {}  # By a view's `id`, its variable. One that is returned twice is one tensor.
         self.accounts: dict[Hashable, str] = {}  # Each one's variable.
         self.counts: Counter[Hashable] = Counter()
         self.account: Hashable = None
@@ -160,7 +161,11 @@ class _Writer:
             return owner
         shape, strides, offset = (self.name(part) for part in placement)
         if operand.is_tracked:
-            return f"{owner}.as_strided({shape}, {strides}, {owner}.storage_offset() + {offset}).detach()"
+            if id(operand) not in self.tracked:
+                self.tracked[id(operand)] = name = f"o{len(self.tracked)}"
+                view = f"{owner}.as_strided({shape}, {strides}, {owner}.storage_offset() + {offset})"
+                self.lines.append(f"{name} = {view}.detach()")
+            return self.tracked[id(operand)]
         if placement == (*(self.layouts.get(slot) or ()), 0):
             return owner
         if slot in self.fixed:
