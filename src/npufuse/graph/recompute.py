@@ -139,7 +139,8 @@ class Choice:
         call, how = version.call, version.how
         if how is None or not depth:
             return None
-        calls, reads, extra, hidden_bytes = frozenset([call]), _NOTHING, _NOTHING, 0
+        calls: frozenset[object] = frozenset([call])
+        reads, extra, hidden_bytes = _NOTHING, _NOTHING, 0
         for at, operand in version.operands.items():
             if at >= len(call.signature.uses):  # One of the call's own reductions.
                 hidden_bytes += how.first.views[at].end

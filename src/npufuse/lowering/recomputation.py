@@ -85,6 +85,6 @@ def with_nodes(signature: Signature, nodes: list[Node], reads: list[View], resul
     allocate = signature.device.allocator(result.shape, result.strides, TORCH_DTYPES[result.dtype])
     again.outputs = [Output(allocate, result.end, result)]
     again.views, again.stores, again.written, again.overlap_checks = [*reads, result], [result], [], []
-    again.traffic, again.traffic_seconds, again.is_repeat = 0, 0.0, True  # Eager would not have done this work.
+    again.traffic = 0  # Eager would not have done this work.
     again.recomputation = Recomputation(again, len(reads), tuple(range(len(reads))), again)
     return again

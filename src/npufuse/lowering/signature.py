@@ -73,7 +73,6 @@ class Signature:
 
     # These are set only on the copies that `recomputation` derives, which no op of PyTorch's matches.
     recomputation: Any = None
-    is_repeat = False
     in_pytorch: "Signature | None" = None  # The copy that repeats this call in PyTorch's kernel, once it is needed.
 
     def __init__(self, operator: Operator, options: Options, keywords: tuple[str, ...], entries: list[Any]) -> None:

@@ -32,11 +32,22 @@ _MARK, _END_OF_FLAGS = 58, 62  # In bytes.
 # The guard's mark, and torch's flags after it. With these, a writer who gets past the guard raises. The flag for
 # readers stays off, since the overlap check of every in-place op would trip it before the guard is asked.
 CLEAR, READ, WRITTEN, BEING_WRITTEN = b"\0\1\0\0", b"\2\1\0\0", b"\4\1\1\0", b"\4\1\0\0"
+NUMBER_BYTES = 16
 
 
-def mark(storage: Storage, flags: bytes) -> None:
+def place_of_mark(storage: Any) -> slice:
+    start = storage._cdata
+    return slice(start + _MARK, start + _END_OF_FLAGS)
+
+
+def mark(storage: Any, flags: bytes) -> None:
     start = storage._cdata
     memory[start + _MARK : start + _END_OF_FLAGS] = flags
+
+
+def was_taken(storage: Storage) -> bool:
+    """Whether the guard has seen the address of this storage taken, if it is no larger than a number."""
+    return memory[storage._cdata + _MARK] == 1
 
 
 def is_marked(storage: Storage) -> bool:
@@ -55,7 +66,7 @@ def _references_when_unheld() -> int:
     return sys.getrefcount(storage())
 
 
-storage_at: Callable[[int], Storage] = Storage._new_with_weak_ptr  # type: ignore[assignment]  # From a `StorageImpl*`.
+storage_at: Callable[[int], Storage] = Storage._new_with_weak_ptr  # From a `StorageImpl*`.
 
 
 def has_memory(storage: Storage) -> bool:
@@ -71,7 +82,8 @@ def extent_of(storage: Storage) -> range:
 
 def swap_memory(one: Storage, other: Storage) -> None:
     """Each keeps its size, also if it gets no memory."""
-    first, second = _Words.from_address(one._cdata), _Words.from_address(other._cdata)
+    first: Any = _Words.from_address(one._cdata)
+    second: Any = _Words.from_address(other._cdata)
     place = slice(_DATA, _CONTEXT + 1)
     first[place], second[place] = second[place], first[place]
 
@@ -105,7 +117,7 @@ def _landmarks() -> tuple[int, int]:
     """Which word holds the allocator, since that differs between releases, and the deleter of a storage's slice."""
     with plain_kernels():
         allocated, borrowed = Storage(2), storage_of(torch.from_numpy(numpy.empty(1)))
-    part = torch._C.StorageBase.__getitem__(allocated, slice(1))  # type: ignore[attr-defined]
+    part = allocated[:1]
     own, lent, sliced = (_Words.from_address(each._cdata) for each in (allocated, borrowed, part))
     return next(at for at in range(_AFTER_FLAGS, len(own)) if own[at] and not lent[at]), sliced[_DELETER]
 
@@ -153,7 +165,7 @@ def connect(state: GuardState) -> bool:
 
 def guard_class_of(tensor: torch.Tensor, state: GuardState, library: ctypes.CDLL) -> bool:
     """Puts the guard, for good, in the virtual table of the tensor's C++ class. False if that is not as expected."""
-    table = (ctypes.c_uint64 * _TABLE_SLOTS).from_address(_Words.from_address(tensor._cdata)[0])
+    table: Any = (ctypes.c_uint64 * _TABLE_SLOTS).from_address(_Words.from_address(tensor._cdata)[0])
     ours = [_address_of_function(library.npufuse_has_storage), _address_of_function(library.npufuse_storage)]
     if state.has_storage not in table[:-1]:
         return ours[0] in table[:]

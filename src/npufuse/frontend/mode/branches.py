@@ -41,7 +41,7 @@ def _kernel_for(op: private.OpOverload, differs: Callable[..., bool]) -> Callabl
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         with private.functions_unseen():
-            modes = [mode for mode in private.active_modes() if isinstance(mode, FusionMode)] if differs(*args) else []
+            modes = differs(*args) and [mode for mode in private.active_modes() if isinstance(mode, FusionMode)]
             if not modes:
                 return original.call_boxed(keys, *args, **kwargs)
             start = perf_counter()

@@ -157,7 +157,7 @@ class DroppedResults:
         source = entry() if isinstance(entry, ref) else None
         if source is None:
             source = Source(storage, storages.extent_of(storage).start)
-            self.watched[key] = ref(source, lambda dead: self.watched.get(key) is dead and self._remove(key))
+            self.watched[key] = ref(source, lambda dead: self.watched.get(key) is dead and self.watched.pop(key, None))
             if key not in self._buffers:
                 mark(storage, READ)
         return source

@@ -132,7 +132,7 @@ class ViewRoute(Eager):
             return self.kernel(*args, **kwargs)
         if first.layout is not _STRIDED or first.is_nested:  # Such a view may read indices or sizes.
             return self.kernel(*args, **kwargs)
-        return guard.unguarded(self.method, *args, **kwargs)
+        return guard.unguarded(self.method, *args, **kwargs) if kwargs else guard.unguarded(self.method, *args)
 
 
 class EmptyLike(ViewRoute):

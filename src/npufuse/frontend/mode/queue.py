@@ -32,7 +32,17 @@ from npufuse.refusal import Flush, Refusal, Refused
 from npufuse.runtime import builds, flush, logs
 from npufuse.runtime.batch import Batch
 from npufuse.torch_private import address_of, storage_of, storages
-from npufuse.torch_private.storages import BEING_WRITTEN, CLEAR, READ, WRITTEN, Origin, Storage, mark
+from npufuse.torch_private.storages import (
+    BEING_WRITTEN,
+    CLEAR,
+    READ,
+    WRITTEN,
+    Origin,
+    Storage,
+    mark,
+    memory,
+    place_of_mark,
+)
 
 MAX_ORPHANED_BYTES = 16 << 20  # Of inputs that eager would have freed by now, beside the two largest.
 MAX_TRACKED_BYTES = 16 << 20  # Of pending results that autograd may hold. Only a flush can drop those.
@@ -66,7 +76,6 @@ class Queue:
         """Queues the call and returns its unfilled results, or raises `Refused`."""
         graph = self.graph
         while True:
-            first: Callable[[], object] = int  # If a signal's handler has flushed, this only starts again.
             with self.lock:
                 try:
                     flushes = graph.flushes
@@ -75,6 +84,7 @@ class Queue:
                     results = self._link(call, tensors, has_blank_target)
                     if graph.commit(call, flushes):
                         return results
+                    first: Callable[[], object] = bool  # A signal's handler has flushed, so this only starts again.
                 except _FlushFirst as error:
                     first = partial(self.flush, error.buffers, error.reason)
                 except _ClearFirst as error:
@@ -116,8 +126,10 @@ class Queue:
             if offset + nbytes > buffer.nbytes:
                 raise Refused(Refusal.TENSOR_KIND)
             if writes:
-                buffer.is_written, buffer.recipe = True, None
-                mark(buffer.storage(), WRITTEN)
+                buffer.recipe = None
+                if not buffer.is_written:
+                    place = place_of_mark(buffer.storage())
+                    buffer.is_written, memory[place] = True, WRITTEN  # No interrupt can come between the two.
         if call.is_tracked and context.options.recompute:
             if self._tracked_bytes > MAX_TRACKED_BYTES and signature.is_vendor:  # Little fuses across a product.
                 self._tracked_bytes = 0
@@ -150,6 +162,7 @@ class Queue:
             raise Refused(Refusal.TENSOR_KIND) from None
         if offset + use.nbytes > nbytes or not address:
             raise Refused(Refusal.TENSOR_KIND)
+        is_shown = is_shown or (nbytes <= storages.NUMBER_BYTES and storages.was_taken(storage))
         if is_shown or not foreign.is_private(tensor, storage, use.writes):
             if aliases := [self.buffers[each] for each in self._overlapping(storage) if each in self.buffers]:
                 raise _FlushFirst(aliases, Flush.HOST_READ)
@@ -157,9 +170,8 @@ class Queue:
                 raise Refused(Refusal.SHARED_MEMORY)
             key, address, offset, nbytes = ref(storage), 0, 0, use.nbytes
         self._bytes_until_scan -= nbytes
-        self.buffers[key] = buffer = Buffer(key, storage, offset, nbytes, context, address)
-        guard.state.has_inputs = True
-        mark(storage, READ)
+        buffer, place = Buffer(key, storage, offset, nbytes, context, address), place_of_mark(storage)
+        self.buffers[key], memory[place], guard.state.has_inputs = buffer, READ, True
         return buffer, offset
 
     def _overlapping(self, storage: Storage) -> list[Key]:
@@ -248,11 +260,10 @@ class Queue:
     def _clear(self, accesses: dict[Key, bool], context: Context | None) -> list[Buffer]:
         queued: list[Buffer] = []
 
-        def clear() -> bool:
+        def clear() -> None:
             for key, writes in accesses.items():
                 if self._dropped.stands_in_the_way(key, writes):
                     queued.extend(self._dropped.clear(key, writes, context))
-            return True
 
         if any([key in self.watched for key in accesses]):  # noqa: C419  # A generator is slower.
             if self._is_flushing and self.lock._is_owned():  # type: ignore[attr-defined]
@@ -262,7 +273,7 @@ class Queue:
 
     def review_dropped(self) -> None:
         """Called when a block ends, after which nothing may come to free or to restore its results."""
-        self.exclusively(lambda: self._dropped.free_those_read((), is_final=True) or True)
+        self.exclusively(partial(self._dropped.free_those_read, (), is_final=True))
         if keys := self._dropped.not_worth_it():
             self._make_ready(dict.fromkeys(keys, True), Flush.MEMORY, None)
 
@@ -302,7 +313,7 @@ class Queue:
             if self.watched and reason in (Flush.UNFUSED_OP, Flush.MEMORY):  # So no op of this thread's is reading.
                 self._dropped.free_those_read(needed, is_final=False)
             choice = self._dropped.choose(own, needed, exposed)
-            batch = Batch(own, choice and _storages_for(choice, context))
+            batch = Batch(own, _storages_for(choice, context) if choice else None)
             if (late := flush.prepare(batch)) and may_wait:
                 raise Unbuilt(late, context)
             self._run(batch, choice, reason, op)
@@ -311,7 +322,7 @@ class Queue:
         while not self.exclusively(run_oldest_context):
             pass
 
-    def exclusively(self, work: Callable[[], bool]) -> bool:
+    def exclusively(self, work: Callable[[], bool | None]) -> bool | None:
         """Calls `work` under the lock and unguarded. If that raises `Unbuilt`, this waits and returns False."""
         try:
             with HeldSignals(), self.lock:

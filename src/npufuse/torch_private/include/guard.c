@@ -41,7 +41,8 @@ typedef struct {
     void *table, *counts;
     storage_t *storage;
 } tensor_t;
-enum { READ = 2, WRITTEN = 4 };  // The marks: what pending work does with the storage.
+enum { TAKEN = 1, READ = 2, WRITTEN = 4 };  // The last two say what pending work does with the storage.
+#define NUMBER_BYTES 16
 enum { CPU = 0 };
 
 // Python fills this in.
@@ -183,7 +184,11 @@ static inline void check(storage_t *storage, void *caller) {
     const int allowed = permit();
     if (allowed == MAY_DO_ALL || (allowed == MAY_READ && mark != WRITTEN && !may_be_alias)) return;
     if (is_direct && storage->device_type != CPU && is_harmless(caller, allowed == LEARNS)) return;
-    if (allowed != LEARNS) serve(storage, mark >= READ);
+    // Each Python number in an op is such a storage. Noting here that its address was taken spares a call into Python.
+    if (mark < READ && !may_be_alias && storage->device_type == CPU && storage->nbytes <= NUMBER_BYTES)
+        __sync_bool_compare_and_swap(&storage->mark, 0, TAKEN);
+    else if (allowed != LEARNS)
+        serve(storage, mark >= READ);
 }
 
 #define CALLER __builtin_return_address(0)
