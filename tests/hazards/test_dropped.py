@@ -7,6 +7,7 @@ import io
 import threading
 import weakref
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -318,3 +319,65 @@ def test_failure_to_compute_again_raises(monkeypatch):
     monkeypatch.setattr(Plan, "run", lambda *_: 1 / 0)
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         loss.backward()
+
+
+@pytest.mark.parametrize("length", range(10, 20))
+def test_long_recipe_never_reads_an_operand_that_was_overwritten(length):
+    def program(model, x, block):
+        with block():
+            chain = x
+            for _ in range(length):
+                chain = chain * 1.01
+            target = chain + model.up(x)
+            shifted = target + 1
+            total = (shifted * shifted).sum()
+            target.add_(100)
+            total.item()
+            total.backward()
+        return shifted
+
+    def results(block):
+        model, x = setting()
+        return program(model, x, block), x.grad
+
+    torch.testing.assert_close(results(fused), results(contextlib.nullcontext), rtol=1e-4, atol=1e-3)
+
+
+def test_result_that_is_dropped_while_another_recipe_is_computing_it():
+    def program(model, x, block):
+        with block():
+            first = (x * 2).tanh()
+            first.detach().sort()
+            second = first * 3
+            (second * second).sum().item()
+            third = second + 1
+            (model.up.weight * 2).sort()
+            return third, first + 1
+
+    assert_same_either_way(program)
+
+
+def test_loop_in_one_block_keeps_no_earlier_batch():
+    model, _ = setting()
+    storages = []
+    with fused() as report:
+        for _ in range(8):
+            batch = torch.randn(ROWS, WIDTH)
+            storages.append(weakref.ref(batch.untyped_storage()))
+            scaled = batch * model.scale
+            scaled.sum().item(), scaled[0, 0].item()
+            result = batch * model.scale
+            result[0, 0].item()
+        assert report.launches and sum(each() is not None for each in storages) <= 2
+
+
+def test_batch_that_is_refilled_through_an_earlier_address_after_the_block():
+    def program(model, x, block):
+        batch = x.detach().clone()
+        array = numpy.from_dlpack(batch)
+        with block():
+            loss = model.down((batch * 2 + model.scale).tanh()).sum()
+        ctypes.memset(array.ctypes.data, 0, NBYTES)
+        loss.backward()
+
+    assert_same_either_way(program)

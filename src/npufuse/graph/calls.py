@@ -32,6 +32,7 @@ class Buffer:
         "calls",
         "context",
         "held",
+        "is_data",
         "is_written",
         "nbytes",
         "recipe",
@@ -54,6 +55,7 @@ class Buffer:
         self.address = address  # Of an input, where it is known.
         self.context: Context | None = context  # None if calls of several contexts read it.
         self.is_written = held is None
+        self.is_data = held is not None  # An input not known to have a gradient, as a batch or a mask is.
         self.recipe: Any = None  # If it is a dropped result that is being computed again, and unchanged.
         self.calls: dict[Call, None] = {}
 

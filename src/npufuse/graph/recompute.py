@@ -24,8 +24,8 @@ MAX_READ_RATIO = 4.5  # The bytes that a recipe reads, over those of its result.
 class Source:
     """A storage that recipes read. It must stay as it is, or they need a copy."""
 
-    def __init__(self, storage: Storage, address: int) -> None:
-        self.storage, self.address, self.nbytes = storage, address, storage.nbytes()
+    def __init__(self, storage: Storage, address: int, is_data: bool) -> None:
+        self.storage, self.address, self.nbytes, self.is_data = storage, address, storage.nbytes(), is_data
         self.dependents: WeakSet[Recipe] = WeakSet()
 
 
@@ -59,9 +59,7 @@ class Version:
 
     def __init__(self, call: Call, how: Recomputation | None, operands: "dict[int, Version | None]") -> None:
         self.call, self.how = call, how
-        self.operands = (
-            operands  # By position. None stands for a reduction of its own, or a value from before the flush.
-        )
+        self.operands = operands  # By position. None is a reduction of its own, or a value from before the flush.
         self.was_read = False
         self.cost: Price | None = None  # Set once it is known to be computed again and not read.
 
@@ -73,6 +71,7 @@ class Price(NamedTuple):
     reads: frozenset[Buffer | Source]
     extra: frozenset[Buffer]  # Those of `reads` that would otherwise be freed.
     hidden_bytes: int  # Of the reductions that its calls would store.
+    operands: "tuple[tuple[int, Price], ...]" = ()  # Of its last call, by position. One with no calls is read.
 
     @property
     def nbytes(self) -> int:
@@ -104,16 +103,17 @@ class Choice:
         self.kept: set[Buffer] = set()  # The recipes read these.
         self.earlier: dict[Buffer, Recipe] = {}  # Those of `stored` that the recipes go through.
         self.repeated: list[Version] = []  # Every value on the way to a result with a recipe.
+        self._prices: dict[tuple[Version, int], Price | None] = {}  # They hold until something more is kept.
         tracked = self._trace(calls)
         for buffer, version in self.latest.items():
             is_worthy = version.how and buffer in tracked and buffer.nbytes >= MIN_BYTES and buffer.held is None
             if is_worthy and buffer.storage() is not None and buffer.storage not in exposed:
                 cost = self._to_repeat(version)
                 if cost and cost.nbytes < buffer.nbytes and _is_cheap(cost, buffer.nbytes):
-                    version.cost = cost
                     is_done_with = version.was_read and buffer.storage not in needed
                     (self.dropped if is_done_with else self.passing).append(buffer)
-                    self._fix(version)
+                    self._fix(version, cost)
+                    self._prices.clear()
 
     def _trace(self, calls: list[Call]) -> set[Buffer]:
         """Fills `latest`, in the order of the last writes. Returns the buffers that autograd may have saved."""
@@ -140,54 +140,54 @@ class Choice:
         if how is None or not depth:
             return None
         calls: frozenset[object] = frozenset([call])
-        reads, extra, hidden_bytes = _NOTHING, _NOTHING, 0
+        reads, extra, hidden_bytes, operands = _NOTHING, _NOTHING, 0, []
         for at, operand in version.operands.items():
             if at >= len(call.signature.uses):  # One of the call's own reductions.
                 hidden_bytes += how.first.views[at].end
                 own = call.buffers[at] if at < len(call.buffers) else None
                 if own and (self.latest[own].call is not call or own.storage in self._exposed):
                     return None
-            elif cost := self._to_have(call.buffers[at], operand, depth - 1)[0]:
+            elif cost := self._to_have(call.buffers[at], operand, depth - 1):
                 calls, reads, extra = calls | cost.calls, reads | cost.reads, extra | cost.extra
                 hidden_bytes += cost.hidden_bytes
+                operands.append((at, cost))
             else:
                 return None
-        return Price(calls, reads, extra, hidden_bytes) if len(calls) <= MAX_CALLS else None
+        return Price(calls, reads, extra, hidden_bytes, tuple(operands)) if len(calls) <= MAX_CALLS else None
 
-    def _to_have(self, buffer: Buffer, version: Version | None, depth: int) -> tuple[Price | None, bool]:
-        """The cheaper of reading an operand and computing it again, and whether that is reading."""
+    def _to_have(self, buffer: Buffer, version: Version | None, depth: int) -> Price | None:
+        """The cheaper of reading an operand and computing it again."""
         if version and version.cost:
-            return version.cost._replace(extra=_NOTHING, hidden_bytes=0), False
+            return version.cost._replace(extra=_NOTHING, hidden_bytes=0)
         if version is None and isinstance(recipe := self._stored.get(buffer.storage), Recipe):
-            calls = frozenset([(recipe, at) for at in range(recipe.calls)])
-            return Price(calls, frozenset(recipe.sources), _NOTHING, 0), False
+            return Price(
+                frozenset([(recipe, at) for at in range(recipe.calls)]), frozenset(recipe.sources), _NOTHING, 0
+            )
         reading = None
         if self.latest.get(buffer) is version and buffer.storage not in self._exposed:
             is_free = buffer in self.kept or self._is_kept_anyway(buffer)
             reading = Price(_NOTHING, frozenset([buffer]), _NOTHING if is_free else frozenset([buffer]), 0)
             if is_free or buffer.nbytes < MIN_BYTES:
-                return reading, True
-        repeating = version and self._to_repeat(version, depth)
-        return (
-            (repeating, False)
-            if repeating and not (reading and reading.nbytes <= repeating.nbytes)
-            else (reading, True)
-        )
+                return reading
+        if version is None:
+            return reading
+        if (version, depth) not in self._prices:
+            self._prices[version, depth] = self._to_repeat(version, depth)
+        repeating = self._prices[version, depth]
+        return repeating if repeating and not (reading and reading.nbytes <= repeating.nbytes) else reading
 
-    def _fix(self, version: Version) -> None:
-        """Decides for each operand on the way whether it is read or computed again."""
+    def _fix(self, version: Version, price: Price) -> None:
+        """Commits to having each operand on the way as `price` says."""
+        version.cost = price
         self.repeated.append(version)
-        for at, operand in version.operands.items():
-            if at < len(version.call.signature.uses) and not (operand and operand.cost):
-                buffer = version.call.buffers[at]
-                cost, is_read = self._to_have(buffer, operand, MAX_CALLS)
-                if is_read:
-                    self.kept.add(buffer)
-                elif operand:
-                    operand.cost = cost
-                    self._fix(operand)
-                else:
-                    self.earlier[buffer] = cast(Recipe, self._stored[buffer.storage])
+        for at, cost in price.operands:
+            buffer, operand = version.call.buffers[at], version.operands[at]
+            if not cost.calls:
+                self.kept.add(buffer)
+            elif operand is None:
+                self.earlier[buffer] = cast(Recipe, self._stored[buffer.storage])
+            elif not operand.cost:
+                self._fix(operand, cost)
 
     def store_reductions(self) -> None:
         """Gives the calls that will be repeated a buffer for each reduction, and keeps those that are read again."""

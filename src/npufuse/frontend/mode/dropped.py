@@ -33,7 +33,7 @@ class DroppedResults:
     def __init__(self, graph: CallGraph, buffers: dict[Key, Buffer]) -> None:
         self._graph, self._buffers = graph, buffers
         self.watched: dict[Key, Recipe | ref[Source]] = {}
-        self._passing: list[Recipe] = []  # Of the results that are stored until they have been read.
+        self._passing: list[Key] = []  # The results that are stored until they have been read.
 
     def mark_of(self, key: Key) -> bytes:
         """For a storage with no pending call."""
@@ -77,8 +77,11 @@ class DroppedResults:
         return queued
 
     def _queue(self, recipe: Recipe, context: Context) -> Buffer:
+        key: Any = recipe.storage
+        if not key or recipe.is_stored or self.watched.get(key) is not recipe:
+            key = nobody
         buffer = recipe.pending and recipe.pending()
-        if buffer and buffer.calls and buffer.context is context and buffer.recipe is recipe:
+        if key is nobody and buffer and buffer.calls and buffer.context is context and buffer.recipe is recipe:
             return buffer
         call = Call(recipe.signature, recipe.numbers, context, 0, None)
         call.part = recipe.part
@@ -88,9 +91,6 @@ class DroppedResults:
             call.buffers.append(buffer)
             if offset != buffer.base:
                 offsets[at] = offset - buffer.base
-        key: Any = recipe.storage
-        if not key or recipe.is_stored or self.watched.get(key) is not recipe:
-            key = nobody
         call.buffers.append(result := Buffer(key, None, 0, recipe.nbytes, context))
         call.offsets, call.is_tracked, result.recipe, recipe.pending = tuple(offsets.items()), True, recipe, ref(result)
         for buffer in call.buffers:
@@ -130,7 +130,7 @@ class DroppedResults:
     def adopt(self, choice: Choice, leaves: dict[Buffer, Storage], left: Collection[Call], lost: list[Buffer]) -> None:
         """Makes the recipes once the flush has run. `left` has the calls that PyTorch's kernels ran."""
         made: dict[Version, Recipe] = {}
-        origins: dict[Buffer, Recipe | Source] = {buffer: self._source(each) for buffer, each in leaves.items()}
+        origins: dict[Buffer, Recipe | Source] = {buffer: self._source(buffer, leaves[buffer]) for buffer in leaves}
         origins |= choice.earlier
         for version in sorted(choice.repeated, key=lambda version: version.call.order):
             call, offsets, operands = version.call, dict(version.call.offsets), []
@@ -149,14 +149,14 @@ class DroppedResults:
                     self.watched[ref(storage, self._remove)] = recipe
                     for source in recipe.sources:
                         source.dependents.add(recipe)
-                    self._drop(recipe, storage) if buffer in choice.dropped else self._passing.append(recipe)
+                    self._drop(recipe, storage) if buffer in choice.dropped else self._passing.append(ref(storage))
 
-    def _source(self, storage: Storage) -> Source:
+    def _source(self, buffer: Buffer, storage: Storage) -> Source:
         key = ref(storage)
         entry = self.watched.get(key)
         source = entry() if isinstance(entry, ref) else None
         if source is None:
-            source = Source(storage, storages.extent_of(storage).start)
+            source = Source(storage, storages.extent_of(storage).start, buffer.is_data)
             self.watched[key] = ref(source, lambda dead: self.watched.get(key) is dead and self.watched.pop(key, None))
             if key not in self._buffers:
                 mark(storage, READ)
@@ -165,23 +165,27 @@ class DroppedResults:
     def free_those_read(self, needed: Collection[Key], is_final: bool) -> None:
         """Drops this thread's stored results that have been read. If it `is_final`, its others stay for good."""
         waiting, self._passing = self._passing, []
-        for recipe in waiting:
-            key = recipe.storage
-            if key is None or (storage := key()) is None or self.watched.get(key) is not recipe:
+        for key in waiting:
+            recipe = None if (storage := key()) is None else self.watched.get(key)
+            if storage is None or not (isinstance(recipe, Recipe) and recipe.is_stored):
                 continue
             if recipe.thread != get_ident() or key in needed or key in self._buffers:
-                self._passing.append(recipe)
+                self._passing.append(key)
             elif _orphaned_bytes(recipe) >= recipe.nbytes or (is_final and not recipe.was_read):
                 self._forget(recipe)
             elif recipe.was_read and not recipe.context.device.is_capturing():
                 self._drop(recipe, storage)
             else:
-                self._passing.append(recipe)
+                self._passing.append(key)
 
     def not_worth_it(self) -> list[Key]:
         """The dropped results that keep more memory alive than they would take, as once their graph has gone."""
         recipes = [(key, each) for key, each in list(self.watched.items()) if isinstance(each, Recipe)]
         return [key for key, each in recipes if not each.is_stored and _orphaned_bytes(each) > each.nbytes]
+
+    def shared_data(self) -> list[Key]:
+        """The sources that a loader may refill once the block has ended, by an address that it took before."""
+        return [ref(each.storage) for each in self.sources() if each.is_data and tensors_using(each.storage)]
 
     def _drop(self, recipe: Recipe, storage: Storage) -> None:
         recipe.is_stored = False

@@ -115,7 +115,7 @@ class Queue:
             if buffer is None:
                 buffer, offset = self._admit(tensor, key, offset, use, context)
                 if writes and has_blank_target and nbytes == buffer.nbytes:
-                    buffer.held, buffer.address = None, 0
+                    buffer.held, buffer.address, buffer.is_data = None, 0, False
             if buffer.context is not context:
                 if writes or buffer.is_written:
                     raise _FlushFirst([buffer], Flush.THREAD)
@@ -135,6 +135,8 @@ class Queue:
                 self._tracked_bytes = 0
                 raise _FlushFirst([buffer for buffer in buffers if buffer.is_written], Flush.MEMORY)
             self._tracked_bytes += signature.result_bytes
+            for use, buffer in zip(signature.uses, buffers, strict=True):
+                buffer.is_data &= not tensors[use.tensor].requires_grad
         inputs = len(buffers)
         results = self.graph.link(call, offsets)
         for buffer in buffers[inputs:]:
@@ -274,7 +276,7 @@ class Queue:
     def review_dropped(self) -> None:
         """Called when a block ends, after which nothing may come to free or to restore its results."""
         self.exclusively(partial(self._dropped.free_those_read, (), is_final=True))
-        if keys := self._dropped.not_worth_it():
+        if keys := self._dropped.not_worth_it() + self._dropped.shared_data():
             self._make_ready(dict.fromkeys(keys, True), Flush.MEMORY, None)
 
     def flush(self, buffers: list[Buffer] | None, reason: Flush, op: str | None = None) -> None:
