@@ -18,6 +18,7 @@ def seeded():
 
     from npufuse.api import scope
 
+    assert not scope.why_unguarded()  # Before a test can take the compiler away, which would last.
     torch.manual_seed(0)
     scope.with_statements.children.clear()  # What one test's blocks learnt must not make another's step aside.
 

@@ -11,11 +11,11 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
+def run(monkeypatch, capfd):
     def run(name, *args):
         monkeypatch.setattr(sys, "argv", [name, *args])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-        return capsys.readouterr().out
+        return capfd.readouterr().out
 
     return run
 
@@ -48,12 +48,12 @@ def test_finetune(run, small_gpt2):
     assert losses(out)[1] < losses(out)[0] and launches(out) > 0
 
 
-def test_trainer_has_eagers_losses(run, small_gpt2, monkeypatch, capsys):
+def test_trainer_has_eagers_losses(run, small_gpt2, monkeypatch, capfd):
     arguments = ["--model", small_gpt2, "--steps", "3"]
     expected = run("trainer.py", *arguments).rpartition("losses:")[2].split()
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert main(["run", str(EXAMPLES / "trainer.py"), *arguments]) == 0
-    out, report = capsys.readouterr()
+    out, report = capfd.readouterr()
     assert list(map(float, out.rpartition("losses:")[2].split())) == pytest.approx(list(map(float, expected)), rel=1e-4)
     assert len(expected) == 3 and launches(report) > 0
 
@@ -69,11 +69,11 @@ def small_llama(small_gpt2, tmp_path_factory):
     return str(folder)
 
 
-def test_lora(small_llama, monkeypatch, capsys):
+def test_lora(small_llama, monkeypatch, capfd):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", [])
     assert main(["run", str(EXAMPLES / "lora.py"), "--model", small_llama, "--steps", "2"]) == 0
-    out, report = capsys.readouterr()
+    out, report = capfd.readouterr()
     assert losses(out)[1] < losses(out)[0] and launches(report) > 0 and "generated kernels" in report
 
 
@@ -87,9 +87,9 @@ def test_optimizer_only(run):
     assert losses(out)[-1] < losses(out)[0] and launches(out) == 5
 
 
-def test_show_ascend_c(run, capsys):
+def test_show_ascend_c(run, capfd):
     out = run("show_ascend_c.py", " x * rsqrt(mean(x * x, -1, True) + 1e-6)", "--dtype", "BFloat16")
     assert "__global__" in out and "DataCopyPad" in out and launches(out) == 1
     with pytest.raises(SystemExit):
         run("show_ascend_c.py", "open('notes')")
-    assert "`open('notes')` is not a number" in capsys.readouterr().err
+    assert "`open('notes')` is not a number" in capfd.readouterr().err

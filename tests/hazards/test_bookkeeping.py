@@ -78,7 +78,7 @@ def test_versions_count_the_programs_writes():
 def test_backward_notices_a_saved_tensor_that_was_overwritten():
     hidden = (sample().requires_grad_() * 2).relu()
     hidden.add_(1)
-    return raised(hidden.sum().backward)[0], hidden
+    return raised(hidden.sum().backward)[0], hidden + 1
 
 
 @as_eager

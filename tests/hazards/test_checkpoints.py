@@ -38,7 +38,7 @@ def keep_going(save):
 
 def resume(model, optimizer, path, mmap):
     torch.save([model.state_dict(), optimizer.state_dict()], path)
-    weights, state = resume.kept = torch.load(path, mmap=mmap)
+    weights, state = torch.load(path, mmap=mmap)
     model = start()[0]
     model.load_state_dict(weights, assign=True)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -90,7 +90,7 @@ def test_optimizer_step_is_as_fused_as_before(tmp_path, where, interlude):
 @as_eager
 def test_mapped_checkpoint_is_overwritten_with_a_function_of_itself(tmp_path):
     torch.save(sample(), path := tmp_path / "checkpoint")
-    torch.save(torch.load(path, mmap=True) * 2 + 1, path)
+    torch.save(torch.load(path, mmap=True).neg() * 2 + 1, path)
     return torch.load(path)
 
 

@@ -126,7 +126,7 @@ HANDLE_USES = {
 @pytest.mark.parametrize("use", HANDLE_USES.values(), ids=HANDLE_USES)
 def test_storage_handle_from_before_the_block(use):
     def program(x, handle):
-        earlier = x * 2 + 1
+        earlier = x.neg() * 2 + 1
         x.mul_(2).add_(1)
         return use(handle), earlier, x
 

@@ -192,10 +192,10 @@ def test_array_of_a_loaded_weight_from_before_the_block(tmp_path, how):
 
 
 @pytest.mark.parametrize("is_updated", [False, True])
-@pytest.mark.parametrize("size", [SIZE, MAX_SNAPSHOT_BYTES])
+@pytest.mark.parametrize("least_size", [0, MAX_SNAPSHOT_BYTES])
 @pytest.mark.parametrize("how", ["mmap", "safetensors"])
-def test_mapped_file_is_rewritten_under_pending_ops(tmp_path, how, size, is_updated):
-    path = tmp_path / "weights"
+def test_mapped_file_is_rewritten_under_pending_ops(tmp_path, how, least_size, is_updated):
+    path, size = tmp_path / "weights", max(SIZE, least_size)
     weight = nn.Parameter(load(path, how, {"x": torch.ones(size)})["x"], requires_grad=False)
     with block() as report:
         if is_updated:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from npufuse.refusal import Flush, Refusal
+from npufuse.refusal import Aside, Flush, Refusal
 
 LEAST_SHARE = 0.05  # Of the block's time. Anything smaller is worth no advice.
 MOST_ADVICE = 2
@@ -14,6 +14,7 @@ _REMEDIES: dict[str, str] = {
     Refusal.LEVEL: "Use level=2.",
     Refusal.NOT_CONTIGUOUS: "Use level=2.",
     Refusal.BUILD_FAILED: "`python -m npufuse doctor` checks the compiler and the cache.",
+    Aside.UNGUARDED: "Mend what it names.",
     Flush.HOST_READ: "Keep the values as tensors, and read them once.",
 }
 

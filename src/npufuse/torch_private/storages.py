@@ -32,7 +32,6 @@ _MARK, _END_OF_FLAGS = 58, 62  # In bytes.
 # The guard's mark, and torch's flags after it. With these, a writer who gets past the guard raises. The flag for
 # readers stays off, since the overlap check of every in-place op would trip it before the guard is asked.
 CLEAR, READ, WRITTEN, BEING_WRITTEN = b"\0\1\0\0", b"\2\1\0\0", b"\4\1\1\0", b"\4\1\0\0"
-NUMBER_BYTES = 16
 
 
 def place_of_mark(storage: Any) -> slice:
@@ -43,11 +42,6 @@ def place_of_mark(storage: Any) -> slice:
 def mark(storage: Any, flags: bytes) -> None:
     start = storage._cdata
     memory[start + _MARK : start + _END_OF_FLAGS] = flags
-
-
-def was_taken(storage: Storage) -> bool:
-    """Whether the guard has seen the address of this storage taken, if it is no larger than a number."""
-    return memory[storage._cdata + _MARK] == 1
 
 
 def is_marked(storage: Storage) -> bool:
@@ -143,7 +137,8 @@ class GuardState(ctypes.Structure):
 
     _fields_ = (
         *[(name, ctypes.c_void_p) for name in ("has_storage", "storage", "is_mode_on", "throw_error")],
-        *(("serve", ctypes.py_object), ("has_blocks", ctypes.c_int64), ("has_inputs", ctypes.c_int64)),
+        *[(name, ctypes.py_object) for name in ("storage_at", "serve")],
+        *[(name, ctypes.c_int64) for name in ("has_blocks", "has_inputs")],
     )
 
 
@@ -157,7 +152,7 @@ _TABLE_SLOTS = 24  # `TensorImpl` has more virtual functions than this, and the 
 
 def connect(state: GuardState) -> bool:
     """Gives the guard torch's functions. False if one is missing."""
-    c10 = ctypes.CDLL("libc10.so")
+    c10, state.storage_at = ctypes.CDLL("libc10.so"), storage_at
     for field, symbol in _C10_FUNCTIONS.items():
         setattr(state, field, _address_of_function(getattr(c10, symbol, None)))
     return all(getattr(state, field) for field in _C10_FUNCTIONS)

@@ -47,6 +47,7 @@ from npufuse.torch_private.storages import (
 MAX_ORPHANED_BYTES = 16 << 20  # Of inputs that eager would have freed by now, beside the two largest.
 MAX_TRACKED_BYTES = 16 << 20  # Of pending results that autograd may hold. Only a flush can drop those.
 _DIRECT_ACCESS = "a direct access"  # What the report names for a flush that the guard starts.
+_BETWEEN_OPS = Flush.UNFUSED_OP, Flush.OPAQUE, Flush.MEMORY  # At these flushes, no op of the thread's is reading.
 
 
 class _FlushFirst(Exception):
@@ -164,7 +165,6 @@ class Queue:
             raise Refused(Refusal.TENSOR_KIND) from None
         if offset + use.nbytes > nbytes or not address:
             raise Refused(Refusal.TENSOR_KIND)
-        is_shown = is_shown or (nbytes <= storages.NUMBER_BYTES and storages.was_taken(storage))
         if is_shown or not foreign.is_private(tensor, storage, use.writes):
             if aliases := [self.buffers[each] for each in self._overlapping(storage) if each in self.buffers]:
                 raise _FlushFirst(aliases, Flush.HOST_READ)
@@ -312,7 +312,7 @@ class Queue:
                 return True
             context = calls[0].context
             own = [call for call in calls if call.context is context]
-            if self.watched and reason in (Flush.UNFUSED_OP, Flush.MEMORY):  # So no op of this thread's is reading.
+            if self.watched and reason in _BETWEEN_OPS:
                 self._dropped.free_those_read(needed, is_final=False)
             choice = self._dropped.choose(own, needed, exposed)
             batch = Batch(own, _storages_for(choice, context) if choice else None)

@@ -41,8 +41,7 @@ typedef struct {
     void *table, *counts;
     storage_t *storage;
 } tensor_t;
-enum { TAKEN = 1, READ = 2, WRITTEN = 4 };  // The last two say what pending work does with the storage.
-#define NUMBER_BYTES 16
+enum { READ = 2, WRITTEN = 4 };  // What pending work does with the storage.
 enum { CPU = 0 };
 
 // Python fills this in.
@@ -51,7 +50,7 @@ struct {
     void *(*storage)(tensor_t *);
     _Bool (*is_mode_on)(void);
     void (*throw_error)(const char *function, const char *file, uint32_t line, const char *message);
-    object *serve;  // Takes a storage's address. Returns "", or why access must fail.
+    object *storage_at, *serve;  // Both take a storage's address. `serve` returns "", or why access must fail.
     volatile int64_t has_blocks, has_inputs;
 } npufuse_guard;
 #define guard npufuse_guard
@@ -62,6 +61,7 @@ enum { MAY_READ = 0x4e01, MAY_DO_ALL, LEARNS };
 #define permit omp_get_default_device
 #define set_permit omp_set_default_device
 
+#define ADDRESS(pointer) ((unsigned long long)(uintptr_t)(pointer))
 #define MESSAGE_BYTES 1024
 #define ATTEMPTS 3
 #define POLL_MICROSECONDS 100
@@ -95,7 +95,7 @@ static void call_python(storage_t *storage, char *message) {
     object *answer = 0;
     fetch(&outer);
     for (int attempt = 0; !answer && attempt < ATTEMPTS; attempt++) {
-        answer = PyObject_CallFunction(guard.serve, "K", (unsigned long long)(uintptr_t)storage);
+        answer = PyObject_CallFunction(guard.serve, "K", ADDRESS(storage));
         if (!answer) first.type ? PyErr_Clear() : fetch(&first);
     }
     if (answer) copy_text(message, answer);
@@ -111,33 +111,51 @@ static void call_python(storage_t *storage, char *message) {
 }
 
 // A native thread must not wait for the GIL itself, since the holder may be waiting for that thread. It asks a helper
-// thread, and withdraws the request if the storage gets served meanwhile or the GIL stays taken.
-enum { ASKED, ACCEPTED, ANSWERED, WITHDRAWN };
+// thread, and withdraws the request if the storage gets served meanwhile or the GIL stays taken. The helper may be
+// half way by then, so it holds the storage, and the last of the two to leave frees the request.
+enum { ASKED, ACCEPTED, HELD, ANSWERED, WITHDRAWN };
 typedef struct {
     storage_t *storage;
     int state;
     char message[MESSAGE_BYTES];
 } request_t;
+static volatile unsigned gil_turns;  // That helpers have had.
 
 static int advance(request_t *request, int from, int to) { return __sync_bool_compare_and_swap(&request->state, from, to); }
 
+// Without a request, it only shows that the GIL can be had.
 static void *help(void *argument) {
     request_t *const request = argument;
-    const int gil = PyGILState_Ensure(), is_wanted = advance(request, ASKED, ACCEPTED);
-    if (is_wanted) call_python(request->storage, request->message);
+    const int gil = PyGILState_Ensure();
+    gil_turns++;
+    if (request && advance(request, ASKED, ACCEPTED)) {
+        object *const held = PyObject_CallFunction(guard.storage_at, "K", ADDRESS(request->storage));
+        held ? (void)advance(request, ACCEPTED, HELD) : PyErr_Clear();
+        call_python(request->storage, request->message);
+        if (!advance(request, held ? HELD : ACCEPTED, ANSWERED)) free(request);
+        Py_DecRef(held);
+    } else {
+        free(request);
+    }
     PyGILState_Release(gil);
-    is_wanted ? (void)advance(request, ACCEPTED, ANSWERED) : free(request);
     return 0;
+}
+
+static int start_helper(request_t *request) {
+    pthread_t helper;
+    return !pthread_create(&helper, 0, help, request) && !pthread_detach(helper);
 }
 
 static void ask_helper(storage_t *storage, char *message) {
     request_t *const request = calloc(1, sizeof *request);
-    pthread_t helper;
+    unsigned turns = gil_turns;
     if (request) request->storage = storage;
-    if (request && !pthread_create(&helper, 0, help, request)) {
-        pthread_detach(helper);
-        for (int polls = 0; !advance(request, ANSWERED, ANSWERED); polls++, usleep(POLL_MICROSECONDS))
-            if ((storage->mark < READ || polls > GIL_PATIENCE_POLLS) && advance(request, ASKED, WITHDRAWN)) goto alone;
+    if (request && start_helper(request)) {
+        for (int polls = 1, is_stuck = 0; !advance(request, ANSWERED, ANSWERED); polls++, usleep(POLL_MICROSECONDS)) {
+            if (polls % GIL_PATIENCE_POLLS == 0 && !(is_stuck = turns == gil_turns)) turns = gil_turns, start_helper(0);
+            const int gives_up = is_stuck || storage->mark < READ;
+            if (gives_up && (advance(request, ASKED, WITHDRAWN) || advance(request, HELD, WITHDRAWN))) goto alone;
+        }
         strcpy(message, request->message);
         return free(request);
     }
@@ -184,11 +202,7 @@ static inline void check(storage_t *storage, void *caller) {
     const int allowed = permit();
     if (allowed == MAY_DO_ALL || (allowed == MAY_READ && mark != WRITTEN && !may_be_alias)) return;
     if (is_direct && storage->device_type != CPU && is_harmless(caller, allowed == LEARNS)) return;
-    // Each Python number in an op is such a storage. Noting here that its address was taken spares a call into Python.
-    if (mark < READ && !may_be_alias && storage->device_type == CPU && storage->nbytes <= NUMBER_BYTES)
-        __sync_bool_compare_and_swap(&storage->mark, 0, TAKEN);
-    else if (allowed != LEARNS)
-        serve(storage, mark >= READ);
+    if (allowed != LEARNS) serve(storage, mark >= READ);
 }
 
 #define CALLER __builtin_return_address(0)
