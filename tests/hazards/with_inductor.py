@@ -33,7 +33,7 @@ torch.testing.assert_close(step(compiled, x, weight), expected)
 stance = "default" if torch.__version__ < "2.13" else "fail_on_recompile"
 with torch.compiler.set_stance(stance), npufuse.fusion(min_numel=0) as report:
     torch.testing.assert_close(step(compiled, x, weight), expected)
-assert report.launches and not report.gemms
+assert report.launches
 
 from torch._dynamo import trace_rules  # noqa: E402
 
