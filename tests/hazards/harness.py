@@ -123,7 +123,8 @@ class Log(TorchDispatchMode):
 
 def restart():
     """Forgets what a new process would not know."""
-    for memo in (devices.host, signature.signature_of, builds.start, compiler._machine):
+    signature.forget_signatures()
+    for memo in (devices.host, builds.start, compiler._machine):
         memo.cache_clear()
     for known in (plans, builds._warned, cache._warned, compiler._hangs):
         known.clear()

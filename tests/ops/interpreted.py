@@ -57,9 +57,9 @@ class _Backend(CpuBackend):
 @contextmanager
 def interpreted():
     host = Host(_Backend())
-    signature.signature_of.cache_clear()
+    signature.forget_signatures()
     try:
         with mock.patch.object(signature, "device_for", lambda *_: host):
             yield
     finally:
-        signature.signature_of.cache_clear()
+        signature.forget_signatures()

@@ -7,7 +7,7 @@ import npufuse
 from npufuse import formula
 from npufuse.lowering import registry
 from npufuse.lowering.pointwise import pointwise
-from npufuse.lowering.signature import signature_of
+from npufuse.lowering.signature import forget_signatures
 from npufuse.ops import activations
 from npufuse.schedule.assemble import assemble as assemble_kernel
 
@@ -45,7 +45,7 @@ def test_a_fault_in_fusing_is_caught_too(monkeypatch):
             with npufuse.fusion(verify=True, min_numel=0):
                 result = (x - y) * 3
     finally:
-        signature_of.cache_clear()
+        forget_signatures()
     assert torch.equal(result, (x - y) * 3)
 
 

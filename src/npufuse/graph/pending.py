@@ -37,10 +37,10 @@ class CallGraph:
             if buffers[written] is buffers[other]:
                 signature.check_overlap(offsets, written, other)
         results = []
-        for allocate, nbytes, _ in signature.outputs:
-            results.append(result := allocate())
-            if nbytes:
-                buffers.append(Buffer(ref(storage_of(result)), None, 0, nbytes, call.context))
+        for output in signature.outputs:
+            results.append(result := output.allocate())
+            if output.nbytes:
+                buffers.append(Buffer(ref(storage_of(result)), None, 0, output.nbytes, call.context))
         for index in signature.written:
             buffers[index].is_written = True
         for buffer in buffers:

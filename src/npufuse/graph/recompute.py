@@ -81,12 +81,25 @@ class Price(NamedTuple):
 _NOTHING: frozenset = frozenset()
 
 
+def candidates_in(calls: list[Call], exposed: Collection[ref[Storage]]) -> set[Buffer]:
+    """The large results that are still held, perhaps only by autograd."""
+    return {
+        buffer
+        for call in calls
+        if call.is_tracked
+        for buffer in call.buffers
+        if buffer.held is None and buffer.nbytes >= MIN_BYTES and buffer.storage() is not None
+        if buffer.storage not in exposed
+    }
+
+
 class Choice:
     """The results of these calls that get a recipe. Only `store_reductions` changes them."""
 
     def __init__(
         self,
         calls: list[Call],
+        candidates: Collection[Buffer],
         needed: Collection[ref[Storage]],
         exposed: Collection[ref[Storage]],
         stored: Mapping[ref[Storage], object],
@@ -104,10 +117,9 @@ class Choice:
         self.earlier: dict[Buffer, Recipe] = {}  # Those of `stored` that the recipes go through.
         self.repeated: list[Version] = []  # Every value on the way to a result with a recipe.
         self._prices: dict[tuple[Version, int], Price | None] = {}  # They hold until something more is kept.
-        tracked = self._trace(calls)
+        self._trace(calls)
         for buffer, version in self.latest.items():
-            is_worthy = version.how and buffer in tracked and buffer.nbytes >= MIN_BYTES and buffer.held is None
-            if is_worthy and buffer.storage() is not None and buffer.storage not in exposed:
+            if buffer in candidates:
                 cost = self._to_repeat(version)
                 if cost and cost.nbytes < buffer.nbytes and _is_cheap(cost, buffer.nbytes):
                     is_done_with = version.was_read and buffer.storage not in needed
@@ -115,14 +127,12 @@ class Choice:
                     self._fix(version, cost)
                     self._prices.clear()
 
-    def _trace(self, calls: list[Call]) -> set[Buffer]:
-        """Fills `latest`, in the order of the last writes. Returns the buffers that autograd may have saved."""
-        latest, tracked = self.latest, set()
+    def _trace(self, calls: list[Call]) -> None:
+        """Fills `latest`, in the order of the last writes."""
+        latest = self.latest
         for call in calls:
             signature, buffers = call.signature, call.buffers
             inputs = len(signature.uses)
-            if call.is_tracked:
-                tracked.update(buffers)
             for buffer in buffers[:inputs]:
                 if buffer in latest:
                     latest[buffer].was_read = True
@@ -133,7 +143,6 @@ class Choice:
             for at in (*signature.written, *range(inputs, len(buffers))):
                 latest.pop(buffers[at], None)
                 latest[buffers[at]] = main if main and how and at == how.result else Version(call, None, {})
-        return tracked
 
     def _to_repeat(self, version: Version, depth: int = MAX_CALLS) -> Price | None:
         call, how = version.call, version.how
@@ -210,8 +219,8 @@ nobody: Any = _nobody
 def _covers(call: Call, how: Recomputation) -> bool:
     """Whether the call writes all of its result's buffer."""
     buffer = call.buffers[how.result]
-    is_at_start = not buffer.base and how.result not in dict(call.offsets)
-    return is_at_start and how.first.views[how.result].end == buffer.nbytes
+    is_at_start = not (buffer.base or (call.offsets and how.result in dict(call.offsets)))
+    return is_at_start and how.again.outputs[0].nbytes == buffer.nbytes
 
 
 def _is_cheap(cost: Price, nbytes: int) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
@@ -26,7 +27,8 @@ from npufuse.torch_private import OpOverload, name_of, parameters_of
 MAX_SIGNATURES = 2048
 
 
-class Use(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Use:
     """A tensor argument that the call reads or writes."""
 
     tensor: int  # Its position among the call's tensors.
@@ -36,7 +38,8 @@ class Use(NamedTuple):
     view: View
 
 
-class Output(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Output:
     allocate: Callable[[], torch.Tensor]
     nbytes: int
     view: View
@@ -112,6 +115,7 @@ class Signature:
         self.returns_tuple |= bool(operator.members and not form.target)
         self.absent = [position for position, result in enumerate(results) if result is None]
         self._find_memory([] if form.target else [result.view for result in results if result is not None], options)
+        self.returns_its_result = self.target is None and not self.returns_tuple and bool(self.outputs)
         self.index_checks = [self._locate(check) for check in trace.index_checks]
         self.overlap_checks = self._find_overlap_checks(members)
 
@@ -256,3 +260,13 @@ def signature_of(
         return Signature(operator, options, keywords, list(map(decode, entries)))
     except Refused as refused:
         return refused.reason
+
+
+# A quicker way there, by a call's fingerprint: its signature and numbers if it is always captured, or no signature if
+# it is small. An entry also keeps alive the objects whose identity the fingerprint holds.
+known_calls: dict[bytes | None, tuple[Signature | None, list[Any], object, object]] = {}
+
+
+def forget_signatures() -> None:
+    signature_of.cache_clear()
+    known_calls.clear()

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from enum import Enum, auto
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 from weakref import ref
@@ -22,30 +23,29 @@ Storage = torch.UntypedStorage
 
 INCLUDE = Path(__file__).with_name("include")
 
+_DATA, _DELETER, _CONTEXT, _SIZE, _FLAGS, _LENGTH = 2, 3, 4, 6, 7, 10  # In words of a `StorageImpl`.
+
 # The process's memory as a sequence, since indexing that takes a tenth of the time of a call through ctypes.
-memory = memoryview((ctypes.c_ubyte * (1 << 57)).from_address(0)).cast("B")
+_words = memoryview((ctypes.c_ubyte * (1 << 57)).from_address(0)).cast("B").cast("Q")
 
-_Words = ctypes.c_uint64 * 10
-_DATA, _DELETER, _CONTEXT, _AFTER_FLAGS = 2, 3, 4, 8  # In words.
-_MARK, _END_OF_FLAGS = 58, 62  # In bytes.
-
-# The guard's mark, and torch's flags after it. With these, a writer who gets past the guard raises. The flag for
-# readers stays off, since the overlap check of every in-place op would trip it before the guard is asked.
-CLEAR, READ, WRITTEN, BEING_WRITTEN = b"\0\1\0\0", b"\2\1\0\0", b"\4\1\1\0", b"\4\1\0\0"
+# The guard's mark in the lowest byte, and torch's flags above it. With these, a writer who gets past the guard raises.
+# The flag for readers stays off, since the overlap check of every in-place op would trip it before the guard is asked.
+CLEAR, READ, WRITTEN, BEING_WRITTEN = 0x100, 0x102, 0x10104, 0x104
 
 
-def place_of_mark(storage: Any) -> slice:
-    start = storage._cdata
-    return slice(start + _MARK, start + _END_OF_FLAGS)
-
-
-def mark(storage: Any, flags: bytes) -> None:
-    start = storage._cdata
-    memory[start + _MARK : start + _END_OF_FLAGS] = flags
+handle_of: Callable[[Any], int] = attrgetter("_cdata")
 
 
 def is_marked(storage: Storage) -> bool:
-    return memory[storage._cdata + _MARK] >= READ[0]
+    return _words_of(storage)[_FLAGS] >> 16 & 0xFF >= READ & 0xFF
+
+
+def words_at(address: int, count: int) -> Any:
+    return _words[address >> 3 : (address >> 3) + count]
+
+
+def _words_of(holder: Any) -> Any:
+    return words_at(handle_of(holder), _LENGTH)
 
 
 def is_held_in_python(storage: ref[Storage]) -> bool:
@@ -64,27 +64,25 @@ storage_at: Callable[[int], Storage] = Storage._new_with_weak_ptr  # From a `Sto
 
 
 def has_memory(storage: Storage) -> bool:
-    start = storage._cdata + 8 * _DATA
-    return memory[start : start + 8] != bytes(8)
+    return _words_of(storage)[_DATA] != 0
 
 
 def extent_of(storage: Storage) -> range:
     """The addresses of its bytes. Unlike `data_ptr`, it ignores any mark."""
-    start = _Words.from_address(storage._cdata)[_DATA]
+    start = _words_of(storage)[_DATA]
     return range(start, start + storage.nbytes()) if start else range(0)
 
 
 def swap_memory(one: Storage, other: Storage) -> None:
     """Each keeps its size, also if it gets no memory."""
-    first: Any = _Words.from_address(one._cdata)
-    second: Any = _Words.from_address(other._cdata)
-    place = slice(_DATA, _CONTEXT + 1)
-    first[place], second[place] = second[place], first[place]
+    first, second = _words_of(one), _words_of(other)
+    for at in (_DATA, _DELETER, _CONTEXT):
+        first[at], second[at] = second[at], first[at]
 
 
 def free_memory(storage: Storage) -> None:
     """It keeps its size, so that views of it can still be made."""
-    swap_memory(storage, Storage(0, device="cpu"))
+    swap_memory(storage, storage_of(empty_strided_cpu((0,), (1,), torch.uint8)))
 
 
 class Origin(Enum):
@@ -95,7 +93,7 @@ class Origin(Enum):
 
 
 def origin_of(storage: Storage) -> Origin:
-    words, (allocator, slice_deleter) = _Words.from_address(storage._cdata), _landmarks()
+    words, (allocator, slice_deleter) = _words_of(storage), _landmarks()
     if words[_DATA] == words[_CONTEXT]:
         return Origin.ALLOCATED if words[allocator] else Origin.LOADED
     return Origin.SLICE if words[_DELETER] == slice_deleter else Origin.BORROWED
@@ -103,7 +101,7 @@ def origin_of(storage: Storage) -> Origin:
 
 def whole_of(part: Storage) -> Storage:
     """The storage of which this one is a slice."""
-    return storage_at(_Words.from_address(part._cdata)[_CONTEXT])
+    return storage_at(_words_of(part)[_CONTEXT])
 
 
 @cache
@@ -112,8 +110,8 @@ def _landmarks() -> tuple[int, int]:
     with plain_kernels():
         allocated, borrowed = Storage(2), storage_of(torch.from_numpy(numpy.empty(1)))
     part = allocated[:1]
-    own, lent, sliced = (_Words.from_address(each._cdata) for each in (allocated, borrowed, part))
-    return next(at for at in range(_AFTER_FLAGS, len(own)) if own[at] and not lent[at]), sliced[_DELETER]
+    own, lent, sliced = map(_words_of, (allocated, borrowed, part))
+    return next(at for at in range(_FLAGS + 1, len(own)) if own[at] and not lent[at]), sliced[_DELETER]
 
 
 def has_known_layout() -> bool:
@@ -121,14 +119,14 @@ def has_known_layout() -> bool:
     with plain_kernels():
         tensor = torch.empty(24, dtype=torch.uint8, device="cpu")
     storage = storage_of(tensor)
-    words, flags = _Words.from_address(storage._cdata), memory[storage._cdata + _MARK - 2 :][:6]
-    is_held = _Words.from_address(tensor._cdata)[2] == storage._cdata
+    words, is_held = _words_of(storage), _words_of(tensor)[2] == storage._cdata
+    is_held &= storage._cdata in words_at(id(storage), 4).tolist()
     return (
         is_held
         and origin_of(storage) is Origin.ALLOCATED
         and words[_DATA] == tensor.data_ptr()
-        and words[6] == 24
-        and bytes(flags) == b"\0\1\0\0\0\0"
+        and words[_SIZE] == 24
+        and words[_FLAGS:].tobytes().startswith(b"\0\1\0\0\0\0")
     )
 
 
@@ -138,7 +136,7 @@ class GuardState(ctypes.Structure):
     _fields_ = (
         *[(name, ctypes.c_void_p) for name in ("has_storage", "storage", "is_mode_on", "throw_error")],
         *[(name, ctypes.py_object) for name in ("storage_at", "serve")],
-        *[(name, ctypes.c_int64) for name in ("has_blocks", "has_inputs")],
+        *[(name, ctypes.c_int64) for name in ("has_blocks", "has_inputs", "impl_place")],
     )
 
 
@@ -153,6 +151,8 @@ _TABLE_SLOTS = 24  # `TensorImpl` has more virtual functions than this, and the 
 def connect(state: GuardState) -> bool:
     """Gives the guard torch's functions. False if one is missing."""
     c10, state.storage_at = ctypes.CDLL("libc10.so"), storage_at
+    storage = Storage(0, device="cpu")
+    state.impl_place = words_at(id(storage), 4).tolist().index(handle_of(storage))
     for field, symbol in _C10_FUNCTIONS.items():
         setattr(state, field, _address_of_function(getattr(c10, symbol, None)))
     return all(getattr(state, field) for field in _C10_FUNCTIONS)
@@ -160,7 +160,7 @@ def connect(state: GuardState) -> bool:
 
 def guard_class_of(tensor: torch.Tensor, state: GuardState, library: ctypes.CDLL) -> bool:
     """Puts the guard, for good, in the virtual table of the tensor's C++ class. False if that is not as expected."""
-    table: Any = (ctypes.c_uint64 * _TABLE_SLOTS).from_address(_Words.from_address(tensor._cdata)[0])
+    table: Any = (ctypes.c_uint64 * _TABLE_SLOTS).from_address(_words_of(tensor)[0])
     ours = [_address_of_function(library.npufuse_has_storage), _address_of_function(library.npufuse_storage)]
     if state.has_storage not in table[:-1]:
         return ours[0] in table[:]

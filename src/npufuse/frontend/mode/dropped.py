@@ -16,13 +16,13 @@ from npufuse.frontend.mode import side_thread
 from npufuse.frontend.mode.guard import guard
 from npufuse.graph.calls import Buffer, Call, Context
 from npufuse.graph.pending import CallGraph
-from npufuse.graph.recompute import Choice, Recipe, Source, Version, nobody
+from npufuse.graph.recompute import Choice, Recipe, Source, Version, candidates_in, nobody
 from npufuse.lowering.recomputation import with_nodes
 from npufuse.lowering.signature import Signature
 from npufuse.report import Report
 from npufuse.runtime.unfused import unfused_node
 from npufuse.torch_private import plain_kernels, storage_of, storages, tensors_using
-from npufuse.torch_private.storages import CLEAR, READ, WRITTEN, Storage, mark
+from npufuse.torch_private.storages import CLEAR, READ, WRITTEN, Storage
 
 Key = ref[Storage]
 
@@ -35,7 +35,7 @@ class DroppedResults:
         self.watched: dict[Key, Recipe | ref[Source]] = {}
         self._passing: list[Key] = []  # The results that are stored until they have been read.
 
-    def mark_of(self, key: Key) -> bytes:
+    def mark_of(self, key: Key) -> int:
         """For a storage with no pending call."""
         entry = self.watched.get(key)
         return CLEAR if entry is None else WRITTEN if isinstance(entry, Recipe) and not entry.is_stored else READ
@@ -98,7 +98,7 @@ class DroppedResults:
         self._graph.commit(call, self._graph.flushes)
         self._graph.flushes += 1  # This thread may be in the middle of recording a call.
         if key is not nobody:
-            self._buffers[key] = result
+            self._buffers[key], result.was_dropped = result, True
             del self.watched[key]
         return result
 
@@ -114,11 +114,11 @@ class DroppedResults:
     def choose(self, calls: list[Call], needed: Collection[Key], exposed: Collection[Key]) -> Choice | None:
         """Which results of this flush get a recipe. Their calls then also store their reductions."""
         context = calls[0].context
-        if not any([call.is_tracked for call in calls]):  # noqa: C419  # A generator is slower.
+        if not (candidates := candidates_in(calls, exposed)):
             return None
         if context.options.verify or not context.options.recompute or context.device.is_capturing():
             return None
-        choice = Choice(calls, needed, exposed, self.watched, self._is_kept_anyway)
+        choice = Choice(calls, candidates, needed, exposed, self.watched, self._is_kept_anyway)
         choice.store_reductions()
         return choice
 
@@ -159,7 +159,7 @@ class DroppedResults:
             source = Source(storage, storages.extent_of(storage).start, buffer.is_data)
             self.watched[key] = ref(source, lambda dead: self.watched.get(key) is dead and self.watched.pop(key, None))
             if key not in self._buffers:
-                mark(storage, READ)
+                guard.mark(storage, READ)
         return source
 
     def free_those_read(self, needed: Collection[Key], is_final: bool) -> None:
@@ -189,7 +189,7 @@ class DroppedResults:
 
     def _drop(self, recipe: Recipe, storage: Storage) -> None:
         recipe.is_stored = False
-        mark(storage, WRITTEN)
+        guard.mark(storage, WRITTEN)
         storages.free_memory(storage)
         if not recipe.is_counted:
             recipe.context.report.bytes_not_kept += recipe.nbytes
@@ -201,7 +201,7 @@ class DroppedResults:
     def _unwatch(self, key: Key) -> None:
         self._remove(key)
         if key not in self._buffers and (storage := key()) is not None:
-            mark(storage, CLEAR)
+            guard.mark(storage, CLEAR)
 
     def _remove(self, key: Key) -> None:
         self.watched.pop(key, None)

@@ -20,7 +20,7 @@ from npufuse.ir.expr import broadcast
 from npufuse.lowering import foreach
 from npufuse.lowering.key import PLAIN, describe
 from npufuse.lowering.options import Options
-from npufuse.lowering.signature import Operator, Signature, signature_of
+from npufuse.lowering.signature import MAX_SIGNATURES, Operator, Signature, known_calls, signature_of
 from npufuse.refusal import Flush, Refusal, Refused
 from npufuse.runtime.source_line import user_line
 
@@ -28,7 +28,7 @@ MAX_SMALL_PIECES = 8  # Of a concatenation that is captured although they are sm
 MIN_PIECE_NUMEL = 65536
 
 _TOO_SMALL = Refusal.TOO_SMALL
-_requires_grad = attrgetter("requires_grad")
+_requires_grad, _default_dtype = attrgetter("requires_grad"), torch.get_default_dtype
 
 
 class Fusable(Eager):
@@ -41,9 +41,20 @@ class Fusable(Eager):
         self.joins = private.parameters_of(operator.op)[0].type == "List[Tensor]"  # As `cat` does.
 
     def run(self, block: Block, args: tuple, kwargs: Kwargs, weight: int = 1) -> Any:
+        tensors: list[torch.Tensor] = []
+        key = guard.fingerprint(tensors, args, kwargs, self, block.options, _default_dtype())
+        known = known_calls.get(key)
+        if known and known[0]:
+            try:
+                return self._record(block, known[0], tensors, known[1], weight)
+            except Refused as refused:
+                reason = refused.reason
+            return self.fall_back(block, args, kwargs, reason, weight)
         if self.joins and not block.options.fuses_all and _are_many_and_small(args[0]):
             return self.fall_back(block, args, kwargs, _TOO_SMALL, weight)
-        is_small = block.min_numel and self._is_small(args, block.min_numel)
+        is_small = known or (block.min_numel and self._is_small(args, block.min_numel))
+        if is_small and not known:
+            self._remember(key, block, None, [])
         if is_small and not ((queue.buffers or queue.watched) and self._meets_pending(args, kwargs)):
             cost = block.bypassed.get(self)
             if cost is None:
@@ -55,10 +66,16 @@ class Fusable(Eager):
             block.report.ops_eager += weight
             return result
         try:
-            return self._capture(block, args, kwargs, weight, bool(is_small))
+            return self._capture(block, args, kwargs, weight, bool(is_small), None if is_small else key)
         except Refused as refused:
             reason = refused.reason
         return self.fall_back(block, args, kwargs, reason, weight)
+
+    def _remember(self, key: bytes | None, block: Block, signature: Signature | None, numbers: list[Any]) -> None:
+        if len(known_calls) >= MAX_SIGNATURES:
+            known_calls.clear()
+        if key:
+            known_calls[key] = signature, numbers, self, block.options
 
     def _first_bypass(self, block: Block, args: tuple, kwargs: Kwargs, weight: int) -> Any:
         result = self.fall_back(block, args, kwargs, _TOO_SMALL, weight)
@@ -94,15 +111,17 @@ class Fusable(Eager):
         numbers: list[float] = []
         every, keywords = ((*args, *kwargs.values()), tuple(kwargs)) if kwargs else (args, ())
         entries = describe(every, self.declaration, tensors, numbers, self.is_foreach)
-        signature = signature_of(self.operator, options, torch.get_default_dtype(), keywords, *entries)
-        if isinstance(signature, Refusal):
+        signature: Any = signature_of(self.operator, options, _default_dtype(), keywords, *entries)
+        if type(signature) is Refusal:
             raise Refused(signature)
         sweeps = self.declaration.sweeps
         if sweeps and conflicts and sweeps(*args) and not conflicts(args[:1]):
             raise Refused(_TOO_SMALL if signature.is_small else Refusal.ALONE)
         return signature, tensors, numbers
 
-    def _capture(self, block: Block, args: tuple, kwargs: Kwargs, weight: int, meets_pending: bool) -> Any:
+    def _capture(
+        self, block: Block, args: tuple, kwargs: Kwargs, weight: int, meets_pending: bool, key: bytes | None = None
+    ) -> Any:
         options = block.options
         signature, tensors, numbers = self.lower(options, args, kwargs, None if options.fuses_all else queue.conflicts)
         if (
@@ -111,6 +130,13 @@ class Fusable(Eager):
             and not ((queue.buffers or queue.watched) and self._meets_pending(args, kwargs))
         ):
             raise Refused(_TOO_SMALL)
+        if not (signature.is_small or signature.host_numbers or self.declaration.sweeps):
+            self._remember(key, block, signature, numbers)
+        return self._record(block, signature, tensors, numbers, weight)
+
+    def _record(
+        self, block: Block, signature: Signature, tensors: list[torch.Tensor], numbers: list[Any], weight: int
+    ) -> Any:
         if signature.index_checks:
             queue.settle([tensors[check.tensor] for check in signature.index_checks], (), Flush.INDEX_CHECK)
             if not guard.reading(signature.indices_hold, tensors, numbers):
@@ -122,7 +148,7 @@ class Fusable(Eager):
             call.is_tracked = any(map(_requires_grad, tensors))
         results = queue.record(call, tensors, self.has_blank_target)
         block.captured += 1
-        return returned_by(signature, tensors, results)
+        return results[0] if signature.returns_its_result else returned_by(signature, tensors, results)
 
 
 def returned_by(signature: Signature, tensors: list[torch.Tensor], results: list[Any]) -> Any:

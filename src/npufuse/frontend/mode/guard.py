@@ -18,8 +18,8 @@ from npufuse.backends.base import BuildError, ShortageError
 from npufuse.backends.compiler import HostCompiler
 from npufuse.frontend.mode import side_thread
 from npufuse.runtime.logs import logger
-from npufuse.torch_private import plain_kernels, pointer_of, storage_of, storages
-from npufuse.torch_private.storages import CLEAR, READ, WRITTEN, GuardState, mark
+from npufuse.torch_private import fingerprints, plain_kernels, pointer_of, storage_of, storages
+from npufuse.torch_private.storages import CLEAR, READ, WRITTEN, GuardState, Storage
 
 _FLAGS = ("-O2", "-pipe", "-fexceptions", "-nostdlib", "-fno-lto")  # It throws torch's exceptions through its frames.
 
@@ -37,6 +37,8 @@ class StorageGuard:
         self.reading: Callable[..., Any] = call
         self.unguarded: Callable[..., Any] = call
         self.retrying: Callable[..., Any] = call
+        self.mark: Callable[[Storage | None, int], object]  # It does not check its arguments' types.
+        self.fingerprint: Callable[..., bytes | None] = lambda *_: None  # See include/fingerprint.c.
         self._lock = forks.unlocked_in_child(threading.RLock())
         self._devices = {"cpu": True}
 
@@ -86,14 +88,15 @@ class StorageGuard:
         )[0]
         state = GuardState.in_dll(library, "npufuse_guard")
         function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int)(("npufuse_function", library))
-        reading, unguarded, retrying, on_collection, self._learning = map(function, range(5))
+        reading, unguarded, retrying, on_collection, self._learning, self.mark, fingerprint = map(function, range(7))
         with plain_kernels():
             probe = torch.zeros(1, dtype=torch.uint8, device="cpu")
-            is_placed = storages.connect(state) and storages.guard_class_of(probe, state, library)
+            is_known = fingerprints.connect(library, fingerprint) and storages.connect(state)
+            is_placed = is_known and storages.guard_class_of(probe, state, library)
             if not (is_placed and _works(probe, state, reading, unguarded)):
                 raise mismatch
         self.state, state.serve, self._serve = state, serve, serve
-        self.reading, self.unguarded, self.retrying = reading, unguarded, retrying
+        self.reading, self.unguarded, self.retrying, self.fingerprint = reading, unguarded, retrying, fingerprint
         gc.callbacks.append(on_collection)
         self.is_ready = True
 
@@ -104,12 +107,12 @@ def _works(probe: torch.Tensor, state: GuardState, reading: Callable[..., Any], 
 
     def serve(address: int) -> str:
         served.append(storages.storage_at(address) is storage)
-        mark(storage, CLEAR)
+        guard.mark(storage, CLEAR)
         return ""
 
-    def asks(flags: bytes, *access: Any) -> bool:
+    def asks(flags: int, *access: Any) -> bool:
         served.clear()
-        mark(storage, flags)
+        guard.mark(storage, flags)
         call(*access)
         return served == [True]
 

@@ -32,17 +32,7 @@ from npufuse.refusal import Flush, Refusal, Refused
 from npufuse.runtime import builds, flush, logs
 from npufuse.runtime.batch import Batch
 from npufuse.torch_private import address_of, storage_of, storages
-from npufuse.torch_private.storages import (
-    BEING_WRITTEN,
-    CLEAR,
-    READ,
-    WRITTEN,
-    Origin,
-    Storage,
-    mark,
-    memory,
-    place_of_mark,
-)
+from npufuse.torch_private.storages import BEING_WRITTEN, CLEAR, READ, WRITTEN, Origin, Storage
 
 MAX_ORPHANED_BYTES = 16 << 20  # Of inputs that eager would have freed by now, beside the two largest.
 MAX_TRACKED_BYTES = 16 << 20  # Of pending results that autograd may hold. Only a flush can drop those.
@@ -89,7 +79,7 @@ class Queue:
                 except _FlushFirst as error:
                     first = partial(self.flush, error.buffers, error.reason)
                 except _ClearFirst as error:
-                    first = partial(self._clear, dict([error.args]), call.context)
+                    first = partial(self._restore_for, call, *error.args)
                 finally:
                     if not call.order:
                         used = call.buffers
@@ -103,19 +93,18 @@ class Queue:
         signature, watched = call.signature, self.watched
         offsets: dict[int, int] = {}
         for use in signature.uses:
-            position, itemsize, nbytes, writes, _ = use
-            tensor = tensors[position]
+            tensor, writes = tensors[use.tensor], use.writes
             try:
                 key = ref(unguarded(storage_of, tensor))
             except RuntimeError:
                 raise Refused(Refusal.TENSOR_KIND) from None
             if watched and key in watched and self._dropped.stands_in_the_way(key, writes):
                 raise _ClearFirst(key, writes)
-            offset: Any = tensor.storage_offset() * itemsize
+            offset: Any = tensor.storage_offset() * use.itemsize
             buffer = pending.get(key)
             if buffer is None:
                 buffer, offset = self._admit(tensor, key, offset, use, context)
-                if writes and has_blank_target and nbytes == buffer.nbytes:
+                if writes and has_blank_target and use.nbytes == buffer.nbytes:
                     buffer.held, buffer.address, buffer.is_data = None, 0, False
             if buffer.context is not context:
                 if writes or buffer.is_written:
@@ -124,13 +113,14 @@ class Queue:
             if offset != buffer.base:
                 offsets[len(buffers)] = offset - buffer.base
             buffers.append(buffer)
-            if offset + nbytes > buffer.nbytes:
+            if offset + use.nbytes > buffer.nbytes:
                 raise Refused(Refusal.TENSOR_KIND)
             if writes:
                 buffer.recipe = None
                 if not buffer.is_written:
-                    place = place_of_mark(buffer.storage())
-                    buffer.is_written, memory[place] = True, WRITTEN  # No interrupt can come between the two.
+                    target = buffer.storage()
+                    buffer.is_written = True  # No interrupt can come between this line and the next.
+                    guard.mark(target, WRITTEN)
         if call.is_tracked and context.options.recompute:
             if self._tracked_bytes > MAX_TRACKED_BYTES and signature.is_vendor:  # Little fuses across a product.
                 self._tracked_bytes = 0
@@ -142,7 +132,7 @@ class Queue:
         results = self.graph.link(call, offsets)
         for buffer in buffers[inputs:]:
             pending[buffer.storage] = buffer
-            mark(buffer.storage(), WRITTEN)
+            guard.mark(buffer.storage(), WRITTEN)
         return results
 
     def _admit(
@@ -172,8 +162,9 @@ class Queue:
                 raise Refused(Refusal.SHARED_MEMORY)
             key, address, offset, nbytes = ref(storage), 0, 0, use.nbytes
         self._bytes_until_scan -= nbytes
-        buffer, place = Buffer(key, storage, offset, nbytes, context, address), place_of_mark(storage)
-        self.buffers[key], memory[place], guard.state.has_inputs = buffer, READ, True
+        buffer = self.buffers[key] = Buffer(key, storage, offset, nbytes, context, address)
+        guard.state.has_inputs = True  # No interrupt can come between these three lines.
+        guard.mark(storage, READ)
         return buffer, offset
 
     def _overlapping(self, storage: Storage) -> list[Key]:
@@ -251,27 +242,36 @@ class Queue:
 
     def _make_ready(self, accesses: dict[Key, bool], reason: Flush, op: str | None) -> None:
         """`accesses` has storages, each with whether it may be about to change."""
-        exposed = [key for key, writes in accesses.items() if writes]
+        exposed, queued = [key for key, writes in accesses.items() if writes], []
+        needed = list(accesses)
+
+        def select() -> list[Call]:
+            if self.watched:
+                queued.extend(self._restore(accesses, None))
+                needed.extend([each.storage for each in queued])
+            return self.graph.linked_to(queued + [buffer for key in accesses if (buffer := self.buffers.get(key))])
+
         while True:
-            queued = self._clear(accesses, None) if self.watched else []
-            buffers = queued + [buffer for key in accesses if (buffer := self.buffers.get(key))]
-            self._flush(partial(self.graph.linked_to, buffers), reason, op, [each.storage for each in buffers], exposed)
+            self._refuse_finalizer(accesses)
+            self._flush(select, reason, op, needed, exposed)
             if not any(self._dropped.stands_in_the_way(*access) for access in accesses.items()):
                 return  # Otherwise another thread's flush has made a recipe meanwhile.
 
-    def _clear(self, accesses: dict[Key, bool], context: Context | None) -> list[Buffer]:
-        queued: list[Buffer] = []
-
-        def clear() -> None:
-            for key, writes in accesses.items():
-                if self._dropped.stands_in_the_way(key, writes):
-                    queued.extend(self._dropped.clear(key, writes, context))
-
-        if any([key in self.watched for key in accesses]):  # noqa: C419  # A generator is slower.
-            if self._is_flushing and self.lock._is_owned():  # type: ignore[attr-defined]
-                raise RuntimeError("A finalizer used a result that npufuse did not keep, in the middle of a flush.")
-            self.exclusively(clear)
+    def _restore(self, accesses: dict[Key, bool], context: Context | None) -> list[Buffer]:
+        """Queues the dropped results that stand in the way, and returns them. It must be called `exclusively`."""
+        queued = []
+        for key, writes in accesses.items():
+            if self._dropped.stands_in_the_way(key, writes):
+                queued += self._dropped.clear(key, writes, context)
         return queued
+
+    def _restore_for(self, call: Call, key: Key, writes: bool) -> None:
+        self._refuse_finalizer([key])
+        self.exclusively(partial(self._restore, {key: writes}, call.context))
+
+    def _refuse_finalizer(self, keys: Iterable[Key]) -> None:
+        if self._is_flushing and self.lock._is_owned() and any(key in self.watched for key in keys):  # type: ignore[attr-defined]
+            raise RuntimeError("A finalizer used a result that npufuse did not keep, in the middle of a flush.")
 
     def review_dropped(self) -> None:
         """Called when a block ends, after which nothing may come to free or to restore its results."""
@@ -303,10 +303,12 @@ class Queue:
         may_wait: bool = True,
     ) -> None:
         """The storages in `needed` get their values, and no recipe will read those in `exposed`."""
-        newest = self.graph.last_order  # Other threads may go on adding calls.
+        newest = 0  # Other threads may go on adding calls.
 
         def run_oldest_context() -> bool:
+            nonlocal newest
             calls = select()
+            newest = newest or self.graph.last_order
             if not calls or calls[0].order > newest:
                 self._release(list(self.buffers.values()) if not self.graph.calls else ())  # Left by an interrupt.
                 return True
@@ -324,7 +326,7 @@ class Queue:
         while not self.exclusively(run_oldest_context):
             pass
 
-    def exclusively(self, work: Callable[[], bool | None]) -> bool | None:
+    def exclusively(self, work: Callable[[], object]) -> object:
         """Calls `work` under the lock and unguarded. If that raises `Unbuilt`, this waits and returns False."""
         try:
             with HeldSignals(), self.lock:
@@ -356,9 +358,9 @@ class Queue:
         slots, live = batch.slots, batch.memory.storages
         for buffer, slot in slots.items():
             if buffer.is_written and slot in live:
-                if buffer.held is None and not storages.has_memory(live[slot]):  # It was dropped.
+                if buffer.was_dropped and not storages.has_memory(live[slot]):
                     storages.swap_memory(live[slot], new_storage(batch.context, buffer.nbytes))
-                mark(live[slot], BEING_WRITTEN)
+                guard.mark(live[slot], BEING_WRITTEN)
         leaves = {buffer: live[slots[buffer]] for buffer in choice.kept} if choice else {}
         self.graph.remove(batch.calls)
         self._tracked_bytes = self._tracked_bytes if self.graph.calls else 0
@@ -376,7 +378,7 @@ class Queue:
             if (storage := buffer.storage()) is not None:
                 cause = f"npufuse could not compute this tensor, since a deferred op failed: {outcome.error!r}"
                 self._lost[ref(storage, self._lost.pop)] = cause
-                mark(storage, WRITTEN)
+                guard.mark(storage, WRITTEN)
         self._release(batch.slots if self.graph.calls else list(self.buffers.values()))
         if not batch.context.options.fuses_all:
             parts.credit(batch.calls, outcome.plan)
@@ -390,7 +392,7 @@ class Queue:
         for buffer in buffers:
             if not buffer.calls and pending.get(key := buffer.storage, buffer) is buffer:
                 if (storage := key()) is not None and key not in self._lost:
-                    mark(storage, self._dropped.mark_of(key) if self.watched else CLEAR)
+                    guard.mark(storage, self._dropped.mark_of(key) if key in self.watched else CLEAR)
                 pending.pop(key, None)
         if not pending:
             guard.state.has_inputs, self._bytes_until_scan = bool(self.watched), MAX_ORPHANED_BYTES

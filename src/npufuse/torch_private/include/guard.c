@@ -10,22 +10,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-// The parts of Python's stable ABI and of OpenMP that are used, declared here so that no headers are needed.
-typedef struct object object;
-typedef struct {
-    const char *name;
-    object *(*function)(object *, object *const *, intptr_t, object *);
-    int flags;
-    const char *doc;
-} method_t;
-#define FAST_CALL_WITH_KEYWORDS 0x82
-int Py_IsInitialized(void), PyGILState_Ensure(void), Py_AddPendingCall(int (*)(void *), void *);
-void *PyGILState_GetThisThreadState(void), PyGILState_Release(int), Py_IncRef(object *), Py_DecRef(object *);
-void PyErr_Fetch(object **, object **, object **), PyErr_Restore(object *, object *, object *), PyErr_Clear(void);
-void PyErr_NormalizeException(object **, object **, object **);
-object *PyObject_Vectorcall(object *, object *const *, size_t, object *), *PyObject_Repr(object *);
-object *PyObject_CallFunction(object *, const char *, ...), *PyCFunction_NewEx(method_t *, object *, object *);
-const char *PyUnicode_AsUTF8AndSize(object *, intptr_t *);
+#include "fingerprint.c"
+#include "python.h"
+
 int omp_get_default_device(void);
 void omp_set_default_device(int);
 
@@ -52,6 +39,7 @@ struct {
     void (*throw_error)(const char *function, const char *file, uint32_t line, const char *message);
     object *storage_at, *serve;  // Both take a storage's address. `serve` returns "", or why access must fail.
     volatile int64_t has_blocks, has_inputs;
+    int64_t impl_place;  // The word of a storage's Python object that points to its `StorageImpl`.
 } npufuse_guard;
 #define guard npufuse_guard
 
@@ -242,6 +230,14 @@ static object *retrying(object *self, object *const *args, intptr_t count, objec
     return result;
 }
 
+// It takes a storage, and its mark in the lowest byte of a number that has torch's next three flags above that.
+static object *mark(object *self, object *const *args, intptr_t count, object *keywords) {
+    int overflows;
+    const uint32_t flags = PyLong_AsLongAndOverflow(args[1], &overflows);
+    if (args[0] != &_Py_NoneStruct) memcpy((void *)&((storage_t **)args[0])[guard.impl_place]->mark, &flags, sizeof flags);
+    return Py_IncRef(args[1]), args[1];
+}
+
 // For `gc.callbacks`. A collection can start inside a permitted call, and its finalizers are the program's code.
 static object *on_collection(object *self, object *const *args, intptr_t count, object *keywords) {
     static int before;  // Collections do not overlap.
@@ -262,6 +258,8 @@ object *npufuse_function(int index) {
         {"retrying", retrying, FAST_CALL_WITH_KEYWORDS},
         {"on_collection", on_collection, FAST_CALL_WITH_KEYWORDS},
         {"learning", learning, FAST_CALL_WITH_KEYWORDS},
+        {"mark", mark, FAST_CALL_WITH_KEYWORDS},
+        {"fingerprint", fingerprint, FAST_CALL_WITH_KEYWORDS},
     };
     return PyCFunction_NewEx(methods + index, 0, 0);
 }
