@@ -322,3 +322,29 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(loads):
         raise SystemExit(os.wait()[1] != 0)
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_forked_worker_runs_large_kernels_on_torchs_own_team():
+    """A second team would compete with the first one's spinning threads."""
+    script = """if True:
+        import os, torch, npufuse
+
+        def threads_after(work):
+            work()
+            return set(os.listdir("/proc/self/task"))
+
+        def fused(threads):
+            torch.set_num_threads(threads)
+            with npufuse.fusion() as report:
+                y = x * 2 + 1
+            assert report.launches == 1 and y[-1] == 3
+
+        if os.fork() == 0:
+            x = torch.ones(1 << 20)
+            alone = threads_after(lambda: (fused(1), torch.set_num_threads(2)))
+            os._exit(len(threads_after(lambda: fused(2)) - alone) != 1)
+        raise SystemExit(os.wait()[1] != 0)
+    """
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, env=os.environ | {"OMP_NUM_THREADS": "1", "NPUFUSE_POISON": "0"}
+    )

@@ -19,6 +19,7 @@ from npufuse.backends.cpu.staging import stage
 from npufuse.ir.kernel import Geometry, Kernel, Stride
 
 _RECENT_JOBS = 32  # A model's layers repeat a few geometries.
+_PARALLEL_IN_EAGER = 1 << 16  # Elements.
 
 
 class _JobRecord(NamedTuple):
@@ -60,6 +61,8 @@ class CpuProgram:
     def _record(self, geometries: Sequence[Geometry], threads: int) -> bytes:
         records, shared, work = zip(*[self._job(geometry, threads) for geometry in geometries], strict=True)
         is_parallel = any(shared) or sum(work) - max(work) >= PARALLEL_WORK // 2
+        if self._runtime.was_forked:  # Its parent's OpenMP team may be gone, so wait for one only where eager would.
+            is_parallel &= any(math.prod(geometry.sizes) >= _PARALLEL_IN_EAGER for geometry in geometries)
         return b"".join([self._head, struct.pack("2q", threads if is_parallel else 1, len(records)), *records])
 
     def _plan_job(self, geometry: Geometry, threads: int) -> _JobRecord:

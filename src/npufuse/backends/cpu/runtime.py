@@ -35,8 +35,8 @@ class Pool:
 class NativeLibrary:
     def __init__(self, library: ctypes.CDLL) -> None:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-        unforked = ctypes.c_int64.in_dll(library, "npufuse_unforked_process")
-        unforked.value = 0 if flags & _FORKED_WITHOUT_EXEC else os.getpid()
+        self.was_forked = bool(flags & _FORKED_WITHOUT_EXEC)  # Before it loaded this library.
+        ctypes.c_int64.in_dll(library, "npufuse_loading_process").value = os.getpid()
         library.npufuse_launch.restype = None
         # It takes a launch record, and the addresses and scalars.
         self.launch: Callable[[bytes, bytes], None] = library.npufuse_launch

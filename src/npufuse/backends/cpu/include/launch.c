@@ -202,15 +202,14 @@ static void *lead_team(void *data) {
     return 0;
 }
 
-// The process that loaded this library, or 0 if that one was itself forked.
-int64_t npufuse_unforked_process;
+int64_t npufuse_loading_process;
 
 // GNU OpenMP keeps a team for each thread that has led one, and after a fork would wait for members that are gone. A
 // new thread has no team yet.
 void npufuse_launch(const launch_t *launch, void *const *arguments) {
     team_t team = {launch, arguments};
     pthread_t leader;
-    if (launch->threads > 1 && getpid() == npufuse_unforked_process) lead_team(&team);
+    if (launch->threads > 1 && getpid() == npufuse_loading_process) lead_team(&team);
     else if (launch->threads > 1 && pthread_create(&leader, 0, lead_team, &team) == 0) pthread_join(leader, 0);
     else run_jobs(&team, 0, 1);
 }
