@@ -44,6 +44,13 @@ PYBIND11_MODULE(extension, module) {
     module.def("overwrite", [](const Tensor &x) { *x.data_ptr<float>() = 50; });
     module.def("remember", [](const Tensor &x) { remembered = x.const_data_ptr<float>(); });
     module.def("recall", [] { return *remembered; });
+    module.def("around_an_op_on_its_own_number", [] {
+        const Tensor x = at::empty({});
+        float *const data = x.data_ptr<float>();
+        *data = 1;
+        x.mul_(2).add_(1);
+        return *data;
+    });
     module.def("around_an_op", [](Tensor x) {
         const float *const data = x.const_data_ptr<float>();
         x.mul_(2).add_(1);

@@ -66,7 +66,7 @@ def test_reads_and_writes(extension):
         assert extension.bare(handle) == 3
 
     with block():
-        assert extension.around_an_op(ones()) == 3
+        assert extension.around_an_op(ones()) == extension.around_an_op_on_its_own_number() == 3
     assert block()(extension.around_an_op)(ones()) == 3
 
     x = ones()

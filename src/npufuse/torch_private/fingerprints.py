@@ -20,6 +20,7 @@ def connect(library: ctypes.CDLL, fingerprint: Callable[..., bytes | None]) -> b
             words_at(id(probe), _OBJECT_WORDS).tolist().index(handle_of(probe)),
             [words[at : at + 3] for at in range(len(words))].index([2, 3, 7]),
             words.index(torch._C._dispatch_keys(probe).raw_repr()),
+            words.index(id(probe)),
         )
     except ValueError:
         return False

@@ -31,13 +31,23 @@ _words = memoryview((ctypes.c_ubyte * (1 << 57)).from_address(0)).cast("B").cast
 # The guard's mark in the lowest byte, and torch's flags above it. With these, a writer who gets past the guard raises.
 # The flag for readers stays off, since the overlap check of every in-place op would trip it before the guard is asked.
 CLEAR, READ, WRITTEN, BEING_WRITTEN = 0x100, 0x102, 0x10104, 0x104
+_TAKEN, NUMBER_BYTES = 1, 8
 
 
 handle_of: Callable[[Any], int] = attrgetter("_cdata")
 
 
 def is_marked(storage: Storage) -> bool:
-    return _words_of(storage)[_FLAGS] >> 16 & 0xFF >= READ & 0xFF
+    return _mark_of(storage) > _TAKEN
+
+
+def was_taken(storage: Storage) -> bool:
+    """Whether native code has taken the address of a tensor of its own on this storage, of at most `NUMBER_BYTES`."""
+    return _mark_of(storage) == _TAKEN
+
+
+def _mark_of(storage: Storage) -> int:
+    return _words_of(storage)[_FLAGS] >> 16 & 0xFF
 
 
 def words_at(address: int, count: int) -> Any:

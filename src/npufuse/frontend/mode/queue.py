@@ -155,6 +155,7 @@ class Queue:
             raise Refused(Refusal.TENSOR_KIND) from None
         if offset + use.nbytes > nbytes or not address:
             raise Refused(Refusal.TENSOR_KIND)
+        is_shown = is_shown or (nbytes <= storages.NUMBER_BYTES and storages.was_taken(storage))
         if is_shown or not foreign.is_private(tensor, storage, use.writes):
             if aliases := [self.buffers[each] for each in self._overlapping(storage) if each in self.buffers]:
                 raise _FlushFirst(aliases, Flush.HOST_READ)

@@ -11,7 +11,7 @@
 struct {
     object *tensor, *parameter, *device, *singletons[3];  // Types.
     int64_t impl_place;                                   // In a tensor's Python object.
-    int64_t layout_place, key_set_place;                  // In a `TensorImpl`.
+    int64_t layout_place, key_set_place, object_place;    // In a `TensorImpl`.
 } npufuse_types;
 #define types npufuse_types
 

@@ -28,7 +28,8 @@ typedef struct {
     void *table, *counts;
     storage_t *storage;
 } tensor_t;
-enum { READ = 2, WRITTEN = 4 };  // What pending work does with the storage.
+enum { TAKEN = 1, READ = 2, WRITTEN = 4 };  // The last two say what pending work does with the storage.
+#define NUMBER_BYTES 8
 enum { CPU = 0 };
 
 // Python fills this in.
@@ -181,7 +182,8 @@ static int is_harmless(void *caller, int learns) {
     return 0;
 }
 
-static inline void check(storage_t *storage, void *caller) {
+static inline void check(tensor_t *tensor, void *caller) {
+    storage_t *const storage = tensor->storage;
     if (!storage) return;
     const int mark = storage->mark, may_be_alias = guard.has_inputs && storage->data != storage->context;
     // Under the mode, ops do not get here. So this is someone who takes the address, and may use it later.
@@ -190,12 +192,17 @@ static inline void check(storage_t *storage, void *caller) {
     const int allowed = permit();
     if (allowed == MAY_DO_ALL || (allowed == MAY_READ && mark != WRITTEN && !may_be_alias)) return;
     if (is_direct && storage->device_type != CPU && is_harmless(caller, allowed == LEARNS)) return;
-    if (allowed != LEARNS) serve(storage, mark >= READ);
+    // Torch wraps each number in an op in such a tensor. Noting here that its address was taken spares a call.
+    const int is_number = storage->nbytes <= NUMBER_BYTES && !((void **)tensor)[types.object_place];
+    if (is_number && mark < READ && !may_be_alias && storage->device_type == CPU)
+        __sync_bool_compare_and_swap(&storage->mark, 0, TAKEN);
+    else if (allowed != LEARNS)
+        serve(storage, mark >= READ);
 }
 
 #define CALLER __builtin_return_address(0)
-_Bool npufuse_has_storage(tensor_t *tensor) { return check(tensor->storage, CALLER), guard.has_storage(tensor); }
-void *npufuse_storage(tensor_t *tensor) { return check(tensor->storage, CALLER), guard.storage(tensor); }
+_Bool npufuse_has_storage(tensor_t *tensor) { return check(tensor, CALLER), guard.has_storage(tensor); }
+void *npufuse_storage(tensor_t *tensor) { return check(tensor, CALLER), guard.storage(tensor); }
 
 // The rest are Python functions. The first four call their first argument with the others.
 static object *call_with(int allowed, object *const *args, intptr_t count, object *keywords) {
