@@ -395,3 +395,11 @@ def test_torchs_compilers_see_through_the_hooks():
         compiled = torch.compile(model, backend="eager", fullgraph=True)(x)
         scripted = torch.jit.script(ranged)(x), torch.jit.script(nn.Sequential(nn.ReLU()))(x)
     torch.testing.assert_close((compiled, scripted), (model(x), (x + 1, x.relu())))
+
+
+def test_a_narrow_gain_counts_only_with_memory_saved():
+    part = parts.Part("narrow")
+    part.trials, part.calls, part.added, part.saved = 0, 1.0, 0.010, 0.012
+    assert not part.wants_mode(True)
+    part.memory = 0.001
+    assert part.wants_mode(False)

@@ -1,5 +1,6 @@
 // A pybind extension that reaches tensors' memory in each of the ways that real ones do. See test_extension.py.
 #include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <thread>

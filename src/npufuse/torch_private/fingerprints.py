@@ -8,7 +8,7 @@ import torch
 
 from npufuse.torch_private.storages import handle_of, words_at
 
-_OBJECT_WORDS, _IMPL_WORDS = 4, 22
+_OBJECT_WORDS, _IMPL_WORDS = 4, 24
 
 
 def connect(library: ctypes.CDLL, fingerprint: Callable[..., bytes | None]) -> bool:

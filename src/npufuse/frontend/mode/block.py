@@ -70,7 +70,7 @@ class Block:
         if self.costs:
             part.host += (self.ops - ops) * self.costs.eager_op
             if dropped := self.report.bytes_not_kept - not_kept:
-                part.bonus += dropped * MEMORY_PASSES * self.costs.byte
+                part.memory += dropped * MEMORY_PASSES * self.costs.byte
                 self.dropping_part = part
 
 

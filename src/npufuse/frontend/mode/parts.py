@@ -20,6 +20,7 @@ SEEN_OP = 1e-5  # What the mode adds to any op.
 CAPTURED_OPERAND = 6e-6  # What capturing a call adds, for each of its tensors.
 FLUSH = 1.2e-4  # Also the price of switching the mode.
 MEMORY_PASSES = 4  # A byte not kept is worth so many passes over it: half a step's memory is about 3% of its time.
+DOUBT = 0.5  # Timed in whole programs, the mode adds up to this much more. A gain in time alone must cover that.
 
 TRIAL_CALLS = 3  # A new part has the mode on for so many calls.
 RECENT_CALLS = 16  # An account is of about so many, and a block whose parts all follow it looks at them as rarely.
@@ -43,7 +44,8 @@ class Part:
         self.calls = 0.0
         self.added = self.saved = 0.0  # The seconds that the mode added on the host, and that kernels saved.
         self.host = self.device = 0.0  # Eager's seconds, which are counted only where the two overlap.
-        self.bonus = 0.0  # For memory saved, and for the switches that its parts are spared.
+        self.memory = 0.0  # The price of the memory that it saved.
+        self.bonus = 0.0  # For the switches that its parts are spared.
 
     def child(self, key: Hashable, name: str, is_leaf: bool = False, owner: object = None) -> "Part":
         part = self.children.get(key)
@@ -60,8 +62,8 @@ class Part:
         if self.device:
             seconds = max(self.host, self.device) - max(self.host + added, self.device - self.saved)
         else:
-            seconds = self.saved - added
-        return (seconds + self.bonus) / (self.calls or 1)
+            seconds = self.saved - added - (0.0 if self.memory else DOUBT * self.added)
+        return (seconds + self.memory + self.bonus) / (self.calls or 1)
 
     def wants_mode(self, is_on_around: bool) -> bool:
         return self.trials > 0 or (self.gain() > -FLUSH if is_on_around else self.gain(FLUSH) > 0)
@@ -87,6 +89,7 @@ class Part:
         self.saved *= weight
         self.host *= weight
         self.device *= weight
+        self.memory *= weight
         self.bonus *= weight
 
 
