@@ -4,6 +4,7 @@ import ctypes
 import io
 import re
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -282,3 +283,13 @@ def test_the_state_that_a_compiled_graph_asks_about():
     with torch.no_grad(), forward_ad.dual_level(), torch.autograd.graph.save_on_cpu():
         assert not is_kept() and tracing.is_transformed() and tracing.has_saved_tensor_hooks()
     assert is_kept() and not tracing.is_transformed() and not tracing.has_saved_tensor_hooks()
+
+
+def test_a_storage_from_a_weak_reference_outlives_its_tensor_and_knows_its_other_holders():
+    tensor = torch.ones(3)
+    weak = weakref.ref(private.storage_of(tensor))
+    assert not storages.is_held_in_python(weak)
+    storage = private.held(weak)
+    assert storages.is_held_in_python(weak) and private.tensors_using(storage) == 1
+    del tensor
+    assert (storage.nbytes(), private.tensors_using(storage)) == (12, 0)

@@ -10,6 +10,7 @@ from npufuse.runtime.memory import Memory
 from npufuse.runtime.plan import Plan
 from npufuse.runtime.planning import build_graph
 from npufuse.runtime.wiring import Places, Wired
+from npufuse.torch_private import held
 
 
 class Batch:
@@ -49,7 +50,7 @@ class Batch:
         storages, bases = {}, {}
         self.fresh: dict[int, int] = {}  # The size of each slot that is a call's result.
         for buffer, slot in slots.items():
-            storage = overrides[buffer] if overrides and buffer in overrides else buffer.storage()
+            storage = overrides[buffer] if overrides and buffer in overrides else held(buffer.storage)
             if buffer.held is None:
                 self.fresh[slot] = buffer.nbytes
             if storage is not None:

@@ -154,6 +154,13 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def held(weak: Callable[[], Any]) -> Any:
+    """The storage behind a weak reference, or None. In torch 2.9, the plain result would not keep its memory alive."""
+    if (storage := weak()) is not None:
+        storage._fix_weakref()
+    return storage
+
+
 def tensors_using(storage: torch.UntypedStorage) -> int:
     return _C._storage_Use_Count(storage._cdata) - 1
 

@@ -17,7 +17,7 @@ from weakref import ref
 import numpy
 import torch
 
-from npufuse.torch_private import LightMode, empty_strided_cpu, plain_kernels, storage_of
+from npufuse.torch_private import LightMode, empty_strided_cpu, held, plain_kernels, storage_of
 
 Storage = torch.UntypedStorage
 
@@ -60,14 +60,14 @@ def _words_of(holder: Any) -> Any:
 
 def is_held_in_python(storage: ref[Storage]) -> bool:
     """Whether anyone holds the Python object of a storage that tensors use. The caller must not."""
-    return sys.getrefcount(storage()) > _references_when_unheld()
+    return sys.getrefcount(held(storage)) > _references_when_unheld()
 
 
 @cache
 def _references_when_unheld() -> int:
     tensor = empty_strided_cpu((1,), (1,), torch.uint8)
     storage = ref(storage_of(tensor))
-    return sys.getrefcount(storage())
+    return sys.getrefcount(held(storage))
 
 
 storage_at: Callable[[int], Storage] = Storage._new_with_weak_ptr  # From a `StorageImpl*`.

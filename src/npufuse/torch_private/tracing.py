@@ -52,8 +52,8 @@ def faked(
             kept = {key: kernel for key, kernel in op.py_kernels.items() if key == _KEY.Meta}
             op.py_kernels = {getattr(_KEY, key): kernel for key, kernel in given.items()} | kept
             op._dispatch_cache.clear()
-        dispatcher = enable_python_dispatcher() if is_symbolic else nullcontext()
-        with _C._PreserveDispatchKeyGuard(), _disable_saved_tensors_hooks_during_tracing(), mode, dispatcher:
+        dispatcher = enable_python_dispatcher if is_symbolic else nullcontext  # In torch 2.9, making it turns it on.
+        with _C._PreserveDispatchKeyGuard(), _disable_saved_tensors_hooks_during_tracing(), mode, dispatcher():
             yield fakes
     finally:
         for op, own in originals.items():

@@ -21,7 +21,7 @@ from npufuse.lowering.recomputation import with_nodes
 from npufuse.lowering.signature import Signature
 from npufuse.report import Report
 from npufuse.runtime.unfused import unfused_node
-from npufuse.torch_private import plain_kernels, storage_of, storages, tensors_using
+from npufuse.torch_private import held, plain_kernels, storage_of, storages, tensors_using
 from npufuse.torch_private.storages import CLEAR, READ, WRITTEN, Storage
 
 Key = ref[Storage]
@@ -139,7 +139,7 @@ class DroppedResults:
                 operands.append((origin, call.buffers[at].base + offsets.get(at, 0)))
             made[version] = Recipe(_repeat(version, call in left), call, operands)
         for buffer in (*choice.dropped, *choice.passing):
-            if (storage := buffer.storage()) is not None and buffer not in lost:
+            if (storage := held(buffer.storage)) is not None and buffer not in lost:
                 recipe, before = made[choice.latest[buffer]], buffer.recipe
                 recipe.storage, recipe.thread, recipe.is_stored = ref(storage), get_ident(), True
                 recipe.repeats, recipe.is_counted = (before.repeats, True) if before else (0, False)
@@ -166,7 +166,7 @@ class DroppedResults:
         """Drops this thread's stored results that have been read. If it `is_final`, its others stay for good."""
         waiting, self._passing = self._passing, []
         for key in waiting:
-            recipe = None if (storage := key()) is None else self.watched.get(key)
+            recipe = None if (storage := held(key)) is None else self.watched.get(key)
             if storage is None or not (isinstance(recipe, Recipe) and recipe.is_stored):
                 continue
             if recipe.thread != get_ident() or key in needed or key in self._buffers:

@@ -137,5 +137,5 @@ def owner_of(storage: Storage) -> tuple[Storage, int] | None:
         outer = storages.extent_of(owner)
         is_inside = outer.start <= inner.start and inner.stop <= outer.stop and owner.device == storage.device
         if is_inside and storages.origin_of(owner) is Origin.ALLOCATED:
-            return owner, inner.start - outer.start
+            return private.held(ref(owner)), inner.start - outer.start
     return None

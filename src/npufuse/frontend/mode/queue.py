@@ -140,7 +140,7 @@ class Queue:
     ) -> tuple[Buffer, int]:
         """The buffer for an operand whose storage has none, and the operand's offset in it."""
         is_shown = storages.is_held_in_python(key) and key not in self.watched  # Its methods do not pass the guard.
-        storage: Any = key()
+        storage = private.held(key)
         if not tensor.is_cpu:
             if not guard.covers(tensor.device) or (owned := foreign.owner_of(storage)) is None:
                 raise Refused(Refusal.SHARED_MEMORY)

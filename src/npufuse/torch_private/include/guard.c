@@ -241,7 +241,8 @@ static object *retrying(object *self, object *const *args, intptr_t count, objec
 static object *mark(object *self, object *const *args, intptr_t count, object *keywords) {
     int overflows;
     const uint32_t flags = PyLong_AsLongAndOverflow(args[1], &overflows);
-    if (args[0] != &_Py_NoneStruct) memcpy((void *)&((storage_t **)args[0])[guard.impl_place]->mark, &flags, sizeof flags);
+    storage_t *const storage = args[0] == &_Py_NoneStruct ? 0 : ((storage_t **)args[0])[guard.impl_place];
+    if (storage) memcpy((void *)&storage->mark, &flags, sizeof flags);
     return Py_IncRef(args[1]), args[1];
 }
 
