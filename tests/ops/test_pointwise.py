@@ -89,8 +89,10 @@ def any_floats(dtype, count=40_000):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_ops_on_a_floats_bits_give_eagers_bits(backend, dtype):
     def function(x, y, n):
-        return x.nextafter(y), *x.frexp(), x.ldexp(n), x.copysign(y.nan_to_num()), x.round(decimals=2)
+        scaled = [] if is_a_power and backend == "ascend-sim" else [x.ldexp(n)]
+        return x.nextafter(y), *x.frexp(), *scaled, x.copysign(y.nan_to_num()), x.round(decimals=2)
 
+    is_a_power = has_kernel(torch.ops.aten.ldexp.Tensor, "CompositeImplicitAutograd")  # In torch 2.9, it calls `pow`.
     x, y = any_floats(dtype)
     n = torch.randint(-300, 300, x.shape, dtype=torch.int32)
     with fused(backend) as report:

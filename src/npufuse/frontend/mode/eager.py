@@ -33,8 +33,8 @@ _VIEWS_IF_CONTIGUOUS = frozenset({"reshape", "flatten", "unflatten", "view_as", 
 # Autocast has no rule for these, yet their kernels call ops that it casts. They are listed, and not all ops treated so,
 # because a handler cannot tell whether a composite op around this one, such as `cdist`, has switched autocast off.
 _CAST_INSIDE = re.compile(
-    r"_trilinear|_transformer_encoder_layer_fwd|affine_grid_generator|linalg_(matrix_exp|pinv)|_linalg_(slog)?det"
-    r"|_foreach_mm|_scaled_mm\w*|_sparse_addmm"
+    r"_trilinear|_transformer_encoder_layer_fwd|affine_grid_generator|linalg_(matrix_exp|pinv|polar)"
+    r"|_linalg_(slog)?det|_foreach_mm|_scaled_mm\w*|_sparse_addmm"
 )
 
 _Tensor, _Parameter, _STRIDED = torch.Tensor, torch.nn.Parameter, torch.strided
