@@ -12,6 +12,7 @@ from weakref import ref
 
 from npufuse.graph.calls import Call
 from npufuse.ir.costs import Costs
+from npufuse.ir.stage import Vendor
 from npufuse.report import is_vendor_op
 from npufuse.runtime.plan import Plan
 
@@ -113,8 +114,10 @@ def credit(calls: list[Call], plan: Plan | None) -> None:
                 if device.has_streams:
                     operands = [(view.shape, view.dtype.size) for view in signature.views]
                     part.device += device_seconds(str(signature.op), operands, costs)
-            elif plan and position in plan.schedule.left:  # The plan's times leave out PyTorch's kernels.
-                part.saved -= costs.seconds(signature.traffic, 0)
+            elif plan and (position in plan.schedule.left or isinstance(signature.trace.nodes[0], Vendor)):
+                # The plan's times leave out PyTorch's kernels.
+                additions = costs.eager_additions.get(signature.name, 0) * signature.views[-1].numel
+                part.saved -= costs.seconds(sum([view.traffic for view in signature.views]), additions)
 
 
 def device_seconds(op: str, operands: Sequence[tuple[Sequence[int], int]], costs: Costs) -> float:
