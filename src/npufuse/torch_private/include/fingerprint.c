@@ -1,5 +1,5 @@
 // A call's fingerprint: bytes that are equal only for calls with the same arguments, but for where tensors' data lie.
-// It finds a call that has been lowered before in a tenth of the time that describing its arguments in Python takes.
+// It finds a call that has been lowered before, without describing its arguments in Python.
 #include <string.h>
 
 #include "python.h"
