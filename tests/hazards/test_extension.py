@@ -44,7 +44,7 @@ READERS = ["typed", "untyped", "accessor", "storage", "own_result", "all_workers
 
 def test_reads_and_writes(extension):
     """One test, so that one process builds the extension."""
-    for name in READERS:
+    for name in READERS + ["all_workers"] * 30:  # There, a worker races with its leader, who has the GIL.
         x, read = ones(), getattr(extension, name)
         view = x[:]
         with block() as report:
