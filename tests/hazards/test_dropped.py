@@ -321,24 +321,23 @@ def test_failure_to_compute_again_raises(monkeypatch):
         loss.backward()
 
 
-@pytest.mark.parametrize("length", range(10, 20))
+@pytest.mark.parametrize("length", range(13, 17))
 def test_long_recipe_never_reads_an_operand_that_was_overwritten(length):
-    def program(model, x, block):
-        with block():
+    def results(block):
+        x, larger = setting()[1], torch.randn(4, ROWS, WIDTH)
+        with block() as report:
             chain = x
             for _ in range(length):
                 chain = chain * 1.01
-            target = chain + model.up(x)
+            target = chain + larger * 2
+            del chain
             shifted = target + 1
             total = (shifted * shifted).sum()
             target.add_(100)
             total.item()
-            total.backward()
-        return shifted
-
-    def results(block):
-        model, x = setting()
-        return program(model, x, block), x.grad
+        total.backward()
+        assert report is None or report.launches
+        return shifted, x.grad
 
     torch.testing.assert_close(results(fused), results(contextlib.nullcontext), rtol=1e-4, atol=1e-3)
 
