@@ -37,7 +37,6 @@ class Buffer:
         "nbytes",
         "recipe",
         "storage",
-        "was_dropped",
     )
 
     def __init__(
@@ -57,7 +56,6 @@ class Buffer:
         self.context: Context | None = context  # None if calls of several contexts read it.
         self.is_written = held is None
         self.is_data = held is not None  # An input not known to have a gradient, as a batch or a mask is.
-        self.was_dropped = False  # Its storage has no memory yet.
         self.recipe: Any = None  # If it is a dropped result that is being computed again, and unchanged.
         self.calls: dict[Call, None] = {}
 

@@ -115,7 +115,6 @@ class Signature:
         self.returns_tuple |= bool(operator.members and not form.target)
         self.absent = [position for position, result in enumerate(results) if result is None]
         self._find_memory([] if form.target else [result.view for result in results if result is not None], options)
-        self.returns_its_result = self.target is None and not self.returns_tuple and bool(self.outputs)
         self.index_checks = [self._locate(check) for check in trace.index_checks]
         self.overlap_checks = self._find_overlap_checks(members)
 

@@ -98,7 +98,7 @@ class DroppedResults:
         self._graph.commit(call, self._graph.flushes)
         self._graph.flushes += 1  # This thread may be in the middle of recording a call.
         if key is not nobody:
-            self._buffers[key], result.was_dropped = result, True
+            self._buffers[key] = result
             del self.watched[key]
         return result
 

@@ -148,7 +148,7 @@ class Fusable(Eager):
             call.is_tracked = any(map(_requires_grad, tensors))
         results = queue.record(call, tensors, self.has_blank_target)
         block.captured += 1
-        return results[0] if signature.returns_its_result else returned_by(signature, tensors, results)
+        return returned_by(signature, tensors, results)
 
 
 def returned_by(signature: Signature, tensors: list[torch.Tensor], results: list[Any]) -> Any:

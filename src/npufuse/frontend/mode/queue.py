@@ -359,7 +359,7 @@ class Queue:
         slots, live = batch.slots, batch.memory.storages
         for buffer, slot in slots.items():
             if buffer.is_written and slot in live:
-                if buffer.was_dropped and not storages.has_memory(live[slot]):
+                if buffer.held is None and not storages.has_memory(live[slot]):  # It was dropped.
                     storages.swap_memory(live[slot], new_storage(batch.context, buffer.nbytes))
                 guard.mark(live[slot], BEING_WRITTEN)
         leaves = {buffer: live[slots[buffer]] for buffer in choice.kept} if choice else {}
